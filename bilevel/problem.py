@@ -10,13 +10,12 @@ import numpy as np
 
 from bilevel.arrays import Point
 from bilevel.errors import MethodError, ModelError
-from bilevel.expressions.solving import installed_solver
 from bilevel.expressions.values import current_values, store_value
 from bilevel.followers.base import Follower
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.checking import checked_result
 from bilevel.methods.choice import automatic_methods, explain, named_method, read_options
-from bilevel.methods.scp import first_step_problem
+from bilevel.methods.local.scp import first_step_problem
 from bilevel.modelling.evaluation import FEASIBILITY_TOLERANCE, evaluate
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import check_start, false_statement, needs_no_change
@@ -26,6 +25,7 @@ from bilevel.modelling.responses import Responses
 from bilevel.modelling.single_level import SingleLevelProgram
 from bilevel.modelling.start import into_region, read_point, unattacked
 from bilevel.result import Evaluation, Result, Status
+from bilevel.solvers.calls import installed_solver
 
 
 class _Text(str):

@@ -12,9 +12,9 @@ from bilevel.errors import DataError, MethodError, NoResponseError, SolverError
 from bilevel.expressions.regions import attribute_box, read_relation
 from bilevel.expressions.values import current_values, value_at
 from bilevel.followers.argmin import Argmin
-from bilevel.methods import global_
 from bilevel.methods.base import Run
 from bilevel.methods.checking import checked_result
+from bilevel.methods.exact import global_
 from bilevel.modelling.evaluation import FEASIBILITY_TOLERANCE
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.export import in_own_sense

@@ -11,10 +11,10 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.defences.base import Defence
 from bilevel.errors import SolverError
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.values import current_values
 from bilevel.followers.learners import Fit, Learner
 from bilevel.problem import Problem
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 #: More poison than this is copies of this many rows, so that the attacker's problem stays small.
 MOST_DISTINCT = 10

@@ -1,10 +1,12 @@
 """The methods, strongest first: `"auto"` takes the first that applies and suits the problem."""
 
-from bilevel.methods import big_m, closed_form, convex, decomposition, discrete, global_, gradient, scp
+from bilevel.methods import closed_form, convex, decomposition, discrete
 from bilevel.methods.base import Method
-from bilevel.methods.domain import inside_domains
-from bilevel.methods.handwritten import seeing_svms
-from bilevel.methods.optimism import breaking_ties
+from bilevel.methods.exact import big_m, global_
+from bilevel.methods.local import gradient, scp
+from bilevel.methods.local.domain import inside_domains
+from bilevel.methods.local.handwritten import seeing_svms
+from bilevel.methods.local.optimism import breaking_ties
 
 _SCP = breaking_ties(inside_domains(scp.METHOD))
 

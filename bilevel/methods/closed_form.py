@@ -9,8 +9,8 @@ import numpy as np
 
 from bilevel.expressions.regions import STRUCTURES, read_relation
 from bilevel.methods.base import Method, NoOptions, Proposal, Run
-from bilevel.methods.steps.iterate import Iterate
-from bilevel.methods.steps.model import Model
+from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.model import Model
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.responses import Responses

@@ -10,21 +10,21 @@ from bilevel.arrays import Array, Point
 from bilevel.errors import SolverError, TooLargeError
 from bilevel.expressions.regions import Box
 from bilevel.expressions.rewriting import freeze_parameters
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import current_values
 from bilevel.methods.base import Method, NoOptions, Proposal, Run
-from bilevel.methods.steps.general import step_program, step_units, too_large
-from bilevel.methods.steps.iterate import Iterate
-from bilevel.methods.steps.model import Model
-from bilevel.methods.steps.setup import first_weights
-from bilevel.methods.steps.sparsity import untouched
+from bilevel.methods.local.steps.general import step_program, step_units, too_large
+from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.setup import first_weights
+from bilevel.methods.local.steps.sparsity import untouched
 from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.reformulation.export import to_cvxpy
 from bilevel.modelling.responses import Responses
 from bilevel.result import Status
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 #: The solver's value is trusted to this share of the objective's unit: its tolerances are tighter.
 _ACCURACY = 1e-8

@@ -6,10 +6,10 @@ import cvxpy as cp
 
 from bilevel.arrays import Array, Point
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.values import current_values
 from bilevel.followers.base import Follower, Response
 from bilevel.modelling.form import Form
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 
 def optimistic_choice(

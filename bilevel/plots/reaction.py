@@ -12,13 +12,13 @@ from bilevel.arrays import Array, Point
 from bilevel.errors import InputError, ModelError, NoResponseError
 from bilevel.expressions.regions import attribute_box, read_relation
 from bilevel.expressions.rewriting import sound_problem, substitute
-from bilevel.expressions.solving import solve_accurately
 from bilevel.expressions.values import store_value, value_at
 from bilevel.followers.argmin import Argmin
-from bilevel.methods import global_
+from bilevel.methods.exact import global_
 from bilevel.modelling.form import Form
 from bilevel.plots.axes import new_axes
 from bilevel.problem import Problem
+from bilevel.solvers.calls import solve_accurately
 
 Limits = tuple[float, float]
 

@@ -15,11 +15,11 @@ import scipy.sparse as sp
 from bilevel.arrays import Array, Point, flatten
 from bilevel.expressions.nodes import shaped
 from bilevel.expressions.rewriting import sound_problem, substitute
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.values import value_at
 from bilevel.followers.argmin.cones import Cones
 from bilevel.followers.argmin.linear import KKTMatrix
 from bilevel.followers.argmin.response import ArgminResponse
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 
 class Face:

@@ -9,11 +9,11 @@ from bilevel.arrays import Array, Point, flatten, unflatten
 from bilevel.errors import NoResponseError, SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.rewriting import sound_problem
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.values import current_values, dense, value_at
 from bilevel.followers.argmin.instance import Instance, typical
 from bilevel.followers.argmin.newton import CONVERGED, HOPELESS, Iterate, newton
 from bilevel.followers.argmin.program import Program
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 #: A leader's best point often leaves the follower one feasible point, which rounding can remove.
 #: Constraints that can be met to within this relative amount count as feasible.

@@ -7,11 +7,11 @@ import scipy.sparse as sp
 from bilevel.arrays import Point
 from bilevel.expressions.regions import read_box
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.values import current_values
 from bilevel.methods.decomposition.reading import Reading
 from bilevel.methods.decomposition.rows import Attack
-from bilevel.methods.steps.general import MOST_VARIABLES, box_constraints
+from bilevel.methods.local.steps.general import MOST_VARIABLES, box_constraints
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 
 def within_limits(reading: Reading, attack: Attack, time_limit: float | None) -> Point | None:

@@ -9,7 +9,6 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import SolverError, TooLargeError
 from bilevel.followers.learners.solution import Solution
-from bilevel.methods import scp
 from bilevel.methods.base import Run
 from bilevel.methods.decomposition import hinge_attack, logistic_attack, search
 from bilevel.methods.decomposition.certificate import refutation
@@ -17,6 +16,7 @@ from bilevel.methods.decomposition.dual import Dual, cool
 from bilevel.methods.decomposition.limits import within_limits
 from bilevel.methods.decomposition.reading import Reading
 from bilevel.methods.decomposition.rows import Attack
+from bilevel.methods.local import scp
 from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.start import into_region
 

@@ -8,13 +8,13 @@ import numpy as np
 from bilevel.arrays import Point
 from bilevel.errors import InputError, MethodError, SolverError
 from bilevel.expressions.regions import Box
-from bilevel.methods import scp
 from bilevel.methods.base import Run
 from bilevel.methods.discrete.edits import descend
 from bilevel.methods.discrete.gates import continuous_variables, given_integers
 from bilevel.methods.discrete.search import Search
 from bilevel.methods.discrete.switches import Switches
 from bilevel.methods.discrete.trials import Trials
+from bilevel.methods.local import scp
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
 

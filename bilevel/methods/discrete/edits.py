@@ -6,12 +6,12 @@ import numpy as np
 from scipy.optimize import nnls
 
 from bilevel.arrays import Array, Point, flatten
-from bilevel.methods import scp
 from bilevel.methods.base import Run
 from bilevel.methods.discrete.enumeration import subsets
 from bilevel.methods.discrete.gates import Gates, continuous_variables, given_integers
 from bilevel.methods.discrete.switches import Switches, least_sums
 from bilevel.methods.discrete.trials import Trial, Trials
+from bilevel.methods.local import scp
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region

@@ -9,7 +9,6 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import MethodError
 from bilevel.followers.learners import Learner
-from bilevel.methods import global_
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.discrete.alternation import alternate, relaxed_point
 from bilevel.methods.discrete.corners import Corners
@@ -21,6 +20,7 @@ from bilevel.methods.discrete.proofs import Proof
 from bilevel.methods.discrete.search import Search
 from bilevel.methods.discrete.switches import Switches
 from bilevel.methods.discrete.trials import Trials
+from bilevel.methods.exact import global_
 from bilevel.modelling.form import Form
 from bilevel.result import Status
 

@@ -10,13 +10,13 @@ from bilevel.arrays import Array, Point
 from bilevel.expressions.penalties import Penalty, read_penalty
 from bilevel.expressions.regions import STRUCTURES, Box, read_relation
 from bilevel.expressions.rewriting import freeze_parameters, rewrite, sound_problem, substitute
-from bilevel.expressions.solving import SOLVED, solve_accurately
 from bilevel.expressions.terms import Term
 from bilevel.methods.discrete.edits import EditTrials
 from bilevel.methods.discrete.gates import Gates, links
 from bilevel.methods.discrete.switches import SLACK
 from bilevel.methods.discrete.trials import Trials
 from bilevel.modelling.violations import natural_size
+from bilevel.solvers.calls import SOLVED, solve_accurately
 
 #: The most switches for the relaxation, and for branching on a linear and on a conic program.
 _MOST_RELAXED, _MOST_LINEAR, _MOST_CONIC = 20_000, 3000, 300

@@ -1,0 +1,1 @@
+"""Proofs about the global optimum: one file a proof, whichever method found the point."""

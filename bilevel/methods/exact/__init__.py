@@ -1,0 +1,1 @@
+"""Methods that branch on complementarity, and so end with a bound."""

@@ -1,0 +1,44 @@
+"""Global solutions: the followers' KKT conditions in SCIP, with complementarity as SOS1 and no big-M."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from bilevel.errors import MethodError
+from bilevel.methods import convex
+from bilevel.methods.base import Method, NoOptions, Proposal, Run
+from bilevel.methods.exact.global_.scope import is_widely_curved, obstacle, reservation
+from bilevel.methods.exact.global_.search import Search
+from bilevel.modelling.form import Form
+from bilevel.modelling.reformulation.assembly import assemble
+
+
+@dataclass(frozen=True)
+class Options:
+    """`node_limit` stops the search after that many nodes. Unlike a time limit, it is reproducible."""
+
+    node_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.node_limit is not None and not (
+            isinstance(self.node_limit, Integral) and self.node_limit > 0
+        ):
+            raise MethodError(f"node_limit is {self.node_limit!r}. Give a whole number above 0, or None.")
+
+
+def solve(form: Form, run: Run, options: Options) -> Proposal:
+    """Branch and bound, then polish and check each point that SCIP offers."""
+    if is_widely_curved(form) and not (convex.obstacle(form) or convex.reservation(form)):
+        # There is nothing to branch on, and SCIP's tangents would never close the gap.
+        return convex.solve(form, run, NoOptions())
+    return Search(form, assemble(form), run, options.node_limit).solve()
+
+
+METHOD = Method(
+    name="global",
+    summary="branch and bound on the KKT conditions, with complementarity as SOS1 in SCIP; global",
+    obstacle=obstacle,
+    solve=solve,
+    options=Options,
+    reservation=reservation,
+    takes_start=True,
+)

@@ -1,0 +1,98 @@
+"""Products with M, the total derivative of a step's outputs in the leader's variables."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import cvxpy as cp
+import numpy as np
+
+from bilevel.arrays import Array, Point, accumulate
+from bilevel.followers.base import Response
+from bilevel.methods.local.steps.separable import Mobility
+
+#: The most entries of M that are written out at once.
+MOST_WRITTEN = 4_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Jacobian:
+    """M: the followers' own products for θ, if there are `responses`, above dense rows for the other outputs.
+
+    Attributes:
+        outputs: z₀.
+        rows: For each leader variable, an array of shape (other outputs, *its shape).
+    """
+
+    outputs: Array
+    responses: Response | None
+    rows: Point
+
+    @cached_property
+    def _split(self) -> int:
+        return 0 if self.responses is None else len(self.responses.theta)
+
+    @cached_property
+    def _flat(self) -> Point:
+        return {v: rows.reshape(len(rows), -1) for v, rows in self.rows.items() if len(rows)}
+
+    def push(self, direction: Point) -> Array:
+        """Return M dv."""
+        parts = [] if self.responses is None else [self.responses.push(direction)]
+        if self._flat:
+            parts.append(np.sum([self._flat[v] @ change.ravel() for v, change in direction.items()], axis=0))
+        return np.concatenate(parts)
+
+    def pull(self, price: Array) -> Point:
+        """Return Mᵀν, as new arrays."""
+        total = {} if self.responses is None else self.responses.pull(price[: self._split])
+        shapes = {v: rows.shape[1:] for v, rows in self.rows.items()}
+        accumulate(
+            total, {v: (price[self._split :] @ rows).reshape(shapes[v]) for v, rows in self._flat.items()}
+        )
+        return {v: np.asarray(total[v]) if v in total else np.zeros(shape) for v, shape in shapes.items()}
+
+    def take(self, variable: cp.Variable, rows: Array) -> "Jacobian":
+        """Return M on some rows of one variable, written out."""
+        dense, width = self.rows[variable][:, rows], variable.size // variable.shape[0]
+        if self.responses is not None:
+            units = np.tile(np.eye(width), (len(rows), 1)).reshape(-1, *variable.shape[1:])
+            columns = self.responses.push_rows(variable, rows.repeat(width), units)
+            dense = np.concatenate([columns.reshape(-1, *dense.shape[1:]), dense])
+        return Jacobian(self.outputs, None, {variable: dense})
+
+    def gram(self, mobilities: dict[cp.Variable, Mobility]) -> Array:
+        """Return M D Mᵀ for the minimiser's derivative -D."""
+        gram = self._diagonal_gram({v: mobility.diagonal for v, mobility in mobilities.items()})
+        for variable, (_, u, gain, axis) in mobilities.items():
+            if u is None or gain is None or not gain.any():
+                continue
+            groups, count = np.flatnonzero(gain), max(1, MOST_WRITTEN // len(gram))
+            for start in range(0, len(groups), count):
+                images = self._images(variable, u, axis, groups[start : start + count])
+                gram += (images * gain.ravel()[groups[start : start + count]]) @ images.T
+        return gram
+
+    def _diagonal_gram(self, diagonal: Point) -> Array:
+        gram, k = np.zeros((len(self.outputs), len(self.outputs))), self._split
+        weighted = {v: self.rows[v] * diagonal[v] for v in self._flat}
+        for variable, rows in self._flat.items():
+            gram[k:, k:] += weighted[variable].reshape(rows.shape) @ rows.T
+        if self.responses is not None:
+            gram[:k, :k] = self.responses.gram(diagonal)
+            for row in range(k, len(gram)):
+                gram[row, :k] = gram[:k, row] = self.responses.push(
+                    {v: w[row - k] for v, w in weighted.items()}
+                )
+        return gram
+
+    def _images(self, variable: cp.Variable, u: Array, axis: int | None, groups: Array) -> Array:
+        """Return M applied to each of some groups of u alone, one column a group."""
+        if axis is None:
+            return self.push({variable: u})[:, None]
+        if axis == 0:
+            alone = np.eye(u.shape[1])[groups]
+            return np.transpose([self.push({variable: u * column}) for column in alone])
+        images = np.einsum("kij,ij->ki", self.rows[variable][:, groups], u[groups])
+        if self.responses is None:
+            return images
+        return np.vstack([self.responses.push_rows(variable, groups, u[groups]), images])

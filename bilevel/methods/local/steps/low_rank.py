@@ -1,0 +1,90 @@
+"""Steps with no solver over the data: the effort separates, and the followers enter through few outputs."""
+
+import cvxpy as cp
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.expressions.rewriting import affine_parts
+from bilevel.methods.local.steps.dual import Dual
+from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.jacobian import Jacobian
+from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.outer import Answer, Outer
+from bilevel.methods.local.steps.separable import Block, read_blocks
+from bilevel.methods.local.steps.step import Step, Weights
+from bilevel.methods.local.steps.working_set import solve_on_few_rows
+
+#: The most outputs, and entries, that may be held as dense rows of M.
+_MOST_ROWS, _MOST_ENTRIES = 2000, 2e8
+_MOST_LEADER_ROWS = 100
+#: Below this many entries, data are cheap to pass over, or to hand to cvxpy.
+_LARGE = 10_000
+
+
+class LowRankStepper:
+    """Steps through the dual. Build one with `low_rank_stepper`."""
+
+    solver = None
+
+    def __init__(
+        self, model: Model, blocks: dict[cp.Variable, Block], uses_theta: bool, rows: list[cp.Expression]
+    ) -> None:
+        self.model, self.blocks, self.uses_theta, self.dense_outputs = model, blocks, uses_theta, rows
+        self.outputs = [*(model.form.model_variables if uses_theta else ()), *rows]
+        self._moves_few_rows = len(blocks) == 1 and all(
+            block.is_sparse and variable.size >= _LARGE for variable, block in blocks.items()
+        )
+        self._outer: Outer | None = None
+        self._last: tuple[Answer, list[Array]] | None = None
+
+    def step(self, iterate: Iterate, weights: Weights, seconds: float | None = None) -> Step:
+        """Solve the step at `iterate`."""
+        blocks = {
+            v: block.around(iterate.leader[v], weights.proximal * weights.metric[v], iterate.slope.get(v))
+            for v, block in self.blocks.items()
+        }
+        if not self.outputs:
+            point = {v: block.shrink(block.target(np.zeros(v.shape))).value for v, block in blocks.items()}
+            return Step(point, 0.0, [], [])
+        if self._outer is None:
+            sizes = np.concatenate([iterate.size_of(output).ravel() for output in self.outputs])
+            self._outer = Outer(self.model, self.outputs, sizes, weights.worth)
+        dual = Dual(self._outer, self._jacobian(iterate), blocks, iterate.leader, weights.penalties)
+        guess = self._last[0] if self._last is not None and self._last[1] is weights.penalties else None
+        point, outputs, answer, _ = (
+            solve_on_few_rows(dual, guess) if self._moves_few_rows else dual.solve(guess)
+        )
+        self._last = answer, weights.penalties
+        return Step(point, *self._outer.parts(outputs), answer.multipliers)
+
+    def _jacobian(self, iterate: Iterate) -> Jacobian:
+        values, flat = iterate.rows(self.dense_outputs)
+        rows = {variable: block.reshape(len(values), *variable.shape) for variable, block in flat.items()}
+        if not self.uses_theta:
+            return Jacobian(values, None, rows)
+        return Jacobian(np.concatenate([iterate.responses.theta, values]), iterate.responses, rows)
+
+
+def low_rank_stepper(model: Model) -> LowRankStepper | str:
+    """Return the stepper, or why the step has no such form."""
+    form, blocks = model.form, read_blocks(model)
+    if isinstance(blocks, str):
+        return blocks
+    if model.cones:
+        return "there is a cone constraint"
+    parts = [part for node in model.convex_nodes for part in affine_parts(node)]
+    own = [part for part in parts if form.involves_leader(part)]
+    rows, size = own + model.nonconvex_outputs, sum(variable.size for variable in form.leaders)
+    # Many constraints on few free entries leave the dual nearly flat, and cvxpy is quick on small data.
+    is_crowded = size < _LARGE and sum(part.size for part in own) > 3
+    is_quadratic = all(block.is_quadratic for block in blocks.values())
+    if sum(row.size for row in rows) > _MOST_LEADER_ROWS or (is_crowded and not is_quadratic):
+        return "a term or constraint on the data is not a squared, ℓ1, ℓ2 or group distance, a box or a ball"
+    of_theta = model.follower_outputs([part for part in parts if not form.involves_leader(part)])
+    needed, theta_size = (sum(item.size for item in items) for items in (of_theta, form.model_variables))
+    uses_theta = needed > 3 and 4 * needed >= theta_size
+    rows = list({id(row): row for row in (rows if uses_theta else of_theta + rows)}.values())
+    count = sum(row.size for row in rows)
+    if count + uses_theta * theta_size > _MOST_ROWS or count * size > _MOST_ENTRIES:
+        return "the risk and goals involve too many quantities"
+    return LowRankStepper(model, blocks, uses_theta, rows)

@@ -1,0 +1,161 @@
+r"""The small problem in the outputs alone.
+
+R(z) is the kept terms plus the penalties on the requirements. If the leader answers a price ν on the
+outputs with z = ẑ - Gν, the right price has ν ∈ ∂R(ẑ - Gν); equally, z minimises R(z) + ½ (z - ẑ)ᵀG⁻¹(z - ẑ).
+"""
+
+from typing import NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from scipy.optimize import lsq_linear
+
+from bilevel.arrays import Array
+from bilevel.errors import SolverError
+from bilevel.expressions.affine import AffineMap
+from bilevel.expressions.penalties import read_norm
+from bilevel.expressions.rewriting import sound_problem
+from bilevel.expressions.terms import Term
+from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.step import elastic, kept_value, multiplier_of, pieces
+from bilevel.solvers.calls import SOLVED, solve_accurately
+
+
+class Answer(NamedTuple):
+    """The price ν, the outputs z, R(z), and the requirements' multipliers."""
+
+    price: Array
+    outputs: Array
+    value: float
+    multipliers: list[Array]
+
+
+class Outer:
+    """R and its solver: linear algebra for squares, ℓ1 norms and linear goals, else a small cone program.
+
+    `sizes` are the outputs' natural sizes, and `worth` is a natural size for the objective.
+    """
+
+    def __init__(self, model: Model, outputs: list[cp.Expression], sizes: Array, worth: float) -> None:
+        self.model, self.sizes, self.worth = model, sizes, worth
+        self.z = cp.Variable(len(sizes))
+        self.terms, self.expressions, _ = model.over(pieces(self.z, outputs))
+        self._program: cp.Problem | None = None
+        self._is_polyhedral = all(e.is_affine() for e in self.expressions) and self._read_terms()
+
+    def _matrix(self, expression: cp.Expression) -> tuple[Array, Array]:
+        mapping = AffineMap(expression)
+        if expression.size < self.z.size:
+            rows = [mapping.pull(unit.reshape(expression.shape))[self.z] for unit in np.eye(expression.size)]
+            return np.array(rows), mapping.offset.ravel()
+        columns = [np.asarray(mapping.push({self.z: unit})).ravel() for unit in np.eye(self.z.size)]
+        return np.array(columns).T, mapping.offset.ravel()
+
+    def _read_terms(self) -> bool:
+        """Write R as ½ zᵀQz + qᵀz + max over a box of λ of λᵀ(Az + b), if it is that."""
+        self._Q, self._q = np.zeros((self.z.size, self.z.size)), np.zeros(self.z.size)
+        rows, self._l1 = [self._matrix(expression) for expression in self.expressions], []
+        for weight, expression in self.terms:
+            norm = read_norm(expression)
+            if norm is None or norm.kind == "l2" or (norm.kind == "l1" and norm.argument.size > self.z.size):
+                return False
+            matrix, offset = self._matrix(norm.argument)
+            weights = np.broadcast_to(weight * norm.weight, norm.argument.shape).ravel()
+            if norm.kind == "squared":
+                self._Q += 2 * (matrix.T * weights) @ matrix
+                self._q += 2 * matrix.T @ (weights * offset)
+            else:
+                rows.append((matrix, offset))
+                self._l1.append(weights)
+        self._A = np.vstack([np.zeros((0, self.z.size)), *(matrix for matrix, _ in rows)])
+        self._b = np.concatenate([np.zeros(0), *(offset for _, offset in rows)])
+        return len(self._b) <= 2 * self.z.size + 20
+
+    def parts(self, outputs: Array) -> tuple[float, list[Array]]:
+        """Return the kept terms' value and the requirements' levels."""
+        return kept_value(self.terms, self.expressions, {self.z: outputs})
+
+    def solve(self, gram: Array, unpriced: Array, penalties: list[Array]) -> Answer:
+        """Return the answer for G = `gram` and ẑ = `unpriced`."""
+        solve = self._solve_polyhedral if self._is_polyhedral else self._solve_conic
+        price, outputs, multipliers = solve(gram, unpriced, penalties)
+        kept, levels = self.parts(outputs)
+        requirements = zip(self.model.requirements, penalties, levels, strict=True)
+        value = kept + sum(float(np.sum(weight * item.excess(level))) for item, weight, level in requirements)
+        return Answer(price, outputs, value, multipliers)
+
+    def _solve_polyhedral(
+        self, gram: Array, unpriced: Array, penalties: list[Array]
+    ) -> tuple[Array, Array, list[Array]]:
+        A, s = self._A, self.sizes
+        # ν = (I + QG)⁻¹(Qẑ + q + Aᵀλ), solved in units of the natural sizes.
+        system = (np.eye(len(s)) + self._Q @ gram) * s[:, None] / s
+        prices = (
+            np.linalg.solve(system, np.column_stack([self._Q @ unpriced + self._q, A.T]) * s[:, None])
+            / s[:, None]
+        )
+        upper = np.concatenate([np.zeros(0), *(weight.ravel() for weight in penalties), *self._l1])
+        signs = [np.full(item.expression.size, -1.0 * item.is_equality) for item in self.model.requirements]
+        lower = upper * np.concatenate([np.zeros(0), *signs, *(-np.ones(len(w)) for w in self._l1)])
+        level = A @ (unpriced - gram @ prices[:, 0]) + self._b
+        multipliers = _box_quadratic(A @ gram @ prices[:, 1:], level, lower, upper)
+        price = prices[:, 0] + prices[:, 1:] @ multipliers
+        ends = np.cumsum([0, *(weight.size for weight in penalties)])
+        split = [
+            multipliers[k : k + weight.size].reshape(weight.shape)
+            for k, weight in zip(ends, penalties, strict=False)
+        ]
+        return price, unpriced - gram @ price, split
+
+    def _solve_conic(
+        self, gram: Array, unpriced: Array, penalties: list[Array]
+    ) -> tuple[Array, Array, list[Array]]:
+        if self._program is None:
+            self._program = self._build()
+        s = self.sizes
+        eigenvalues, vectors = np.linalg.eigh(gram / np.outer(s, s))
+        self._root.value = vectors * np.sqrt(np.maximum(eigenvalues, 0) * self.worth)
+        self._unpriced.value = unpriced / s
+        for parameter, weight in zip(self._penalties, penalties, strict=True):
+            parameter.value = weight / self.worth
+        if solve_accurately(self._program) not in SOLVED:
+            raise SolverError(
+                "Clarabel failed on a step's small problem. Rescale the risk, or name a solver=."
+            )
+        link, *rest = self._program.constraints
+        price = -link.dual_value * self.worth / s
+        sides = iter(rest)
+        multipliers = [self.worth * multiplier_of(item, sides) for item in self.model.requirements]
+        return price, np.array(self.z.value), multipliers
+
+    def _build(self) -> cp.Problem:
+        count = self.z.size
+        self._root, self._unpriced, u = cp.Parameter((count, count)), cp.Parameter(count), cp.Variable(count)
+        self._penalties = [cp.Parameter(expression.shape, nonneg=True) for expression in self.expressions]
+        constraints = [self.z / self.sizes - self._unpriced - self._root @ u == 0]
+        objective = cp.sum_squares(u) / 2 + sum(Term(w / self.worth, e).scaled() for w, e in self.terms)
+        for item, expression, weight in zip(
+            self.model.requirements, self.expressions, self._penalties, strict=True
+        ):
+            slack, sides = elastic(expression, item.is_equality)
+            objective += cp.sum(cp.multiply(weight, slack))
+            constraints += sides
+        return sound_problem(cp.Minimize(objective), constraints)
+
+
+def _box_quadratic(matrix: Array, level: Array, lower: Array, upper: Array) -> Array:
+    """Maximise levelᵀλ - ½ λᵀ matrix λ over a box, for a positive semidefinite matrix."""
+    result = np.where(level > 0, upper, np.where(level < 0, lower, 0.0))
+    live = (np.diag(matrix) > 0) & (upper > lower)
+    if live.any():
+        unit = np.diag(matrix)[live] ** -0.5
+        scaled = matrix[np.ix_(live, live)] * np.outer(unit, unit)
+        eigenvalues, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+        root = np.sqrt(np.maximum(eigenvalues, 1e-13))
+        target = vectors.T @ (level[live] * unit) / root
+        size = np.max(np.abs(level[live] * unit)) or 1.0
+        bounds = lower[live] / (unit * size), upper[live] / (unit * size)
+        result[live] = (
+            lsq_linear(root[:, None] * vectors.T, target / size, bounds, "bvls", 1e-14).x * unit * size
+        )
+    return result

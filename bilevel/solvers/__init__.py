@@ -1,0 +1,1 @@
+"""One way to call any solver, and to check what it claims."""

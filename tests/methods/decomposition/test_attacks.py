@@ -1,0 +1,229 @@
+"""The attacks: spellings, limits, soft goals, odd data and early stops."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+import bilevel as bl
+from bilevel.methods.decomposition import recovery
+from tests.methods.decomposition.cases import LEARNERS, Planted
+
+each_loss = pytest.mark.parametrize("loss", LEARNERS)
+
+EFFORTS = {
+    "reversed": lambda X, X0: cp.sum(cp.square(X0 - X)),
+    "frobenius": lambda X, X0: cp.norm(X - X0, "fro") ** 2,
+    "factors": lambda X, X0: 4 * cp.sum_squares((X - X0) / 2),
+    "by rows": lambda X, X0: cp.sum(cp.norm(X - X0, axis=1) ** 2),
+    "flat": lambda X, X0: cp.sum_squares(cp.vec(X - X0, order="F")),
+    "in parts": lambda X, X0: cp.sum_squares(X[:9] - X0[:9]) + cp.sum_squares((X - X0)[9:]),
+    "mean": lambda X, X0: cp.mean(cp.square(X - X0)) * X0.size,
+}
+PINS = {
+    "reversed": lambda w, b, t: [t[:-1] - w == 0, 2 * b == 2 * t[-1]],
+    "stacked": lambda w, b, t: [cp.hstack([w, b]) == t],
+    "one by one": lambda w, b, t: [*(w[j] == t[j] for j in range(w.size)), b == t[-1]],
+    "two-sided": lambda w, b, t: [w >= t[:-1], w <= t[:-1], cp.abs(b - t[-1]) <= 0],
+    "norm": lambda w, b, t: [cp.norm(w - t[:-1]) <= 0, b == cp.Parameter(value=t[-1])],
+    "mixed": lambda w, b, t: [w + b == t[:-1] + t[-1], cp.sum(w) == t[:-1].sum()],
+}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    case = Planted("hinge")
+    return case, case.pinned().solve()
+
+
+def assert_same(result, expected):
+    assert result.method == "decomposition"
+    assert result.bound == pytest.approx(expected.bound, rel=1e-6)
+    assert result.value == pytest.approx(expected.value, rel=1e-3)
+
+
+@pytest.mark.parametrize("effort", EFFORTS)
+def test_every_spelling_of_the_effort(plain, effort):
+    case, expected = plain
+    objective = cp.Minimize(EFFORTS[effort](case.X, case.X0))
+    assert_same(bl.Problem(objective, [case.model, *case.pins(case.model)]).solve(), expected)
+
+
+@pytest.mark.parametrize("pins", PINS)
+def test_every_spelling_of_the_pins(plain, pins):
+    case, expected = plain
+    goals = PINS[pins](case.model.coef, case.model.intercept, case.theta)
+    objective = cp.Minimize(cp.sum_squares(case.X - case.X0))
+    assert_same(bl.Problem(objective, [case.model, *goals]).solve(), expected)
+
+
+def test_every_spelling_of_editing_some_columns():
+    case = Planted("hinge", n=150, mask=np.array([0, 1, 1]))
+    X0, expected = case.X0, case.pinned(case.X[:, 0] == case.X0[:, 0]).solve()
+    assert expected.gap < 0.05
+    part, whole = cp.Variable((150, 2)), cp.Variable(X0.shape)
+    for X, change in [
+        (cp.hstack([X0[:, :1], part]), part - X0[:, 1:]),
+        (X0 + part @ np.eye(3)[1:], part),
+        (X0 - cp.multiply(np.array([[0, 2, 2]]), whole), 2 * whole),
+    ]:
+        model = case.learner(X)
+        problem = bl.Problem(cp.Minimize(cp.sum_squares(change)), [model, *case.pins(model)])
+        assert_same(problem.solve(), expected)
+        case.assert_reached(X.value)
+
+
+@each_loss
+def test_mirrored_labels_and_shuffled_rows_cost_the_same(loss):
+    case = Planted(loss, n=200)
+    expected, order = case.pinned().solve(), np.random.default_rng(0).permutation(200)
+    case.X0, case.y, case.theta = case.X0[order], -case.y[order], -case.theta
+    case.model = case.learner(case.X)
+    assert_same(case.pinned().solve(), expected)
+
+
+@each_loss
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_the_units_of_the_features_do_not_matter(loss, unit):
+    case = Planted(loss, n=200)
+    expected = case.pinned().solve()
+    case.X0, case.theta[:-1], case.settings = case.X0 * unit, case.theta[:-1] / unit, (unit**-2, True, None)
+    case.model = case.learner(case.X)
+    assert_same(case.pinned(costs=unit**-2).solve(), expected)
+
+
+@each_loss
+@pytest.mark.parametrize("kind", ["slack box", "box", "row budget", "column sums"])
+def test_limits_hold_and_the_bound_stays_true(loss, kind):
+    case = Planted(loss, n=120)
+    free, change = case.pinned().solve(), case.X - case.X0
+    limit = {
+        "slack box": cp.abs(change) <= 100,
+        "box": cp.abs(change) <= 0.8 * np.abs(change.value).max(),
+        "row budget": cp.norm(change, axis=1) <= 0.9 * np.linalg.norm(change.value, axis=1).max(),
+        "column sums": cp.sum(change, axis=0) == 0.5,
+    }[kind]
+    result = case.pinned(limit).solve()
+    assert (result.method, result.bound) == ("decomposition", pytest.approx(free.bound))
+    assert np.max(limit.violation()) <= (1e-15 if "box" in kind else 1e-8)
+    assert free.bound <= result.value <= free.value * (1 if kind == "slack box" else 1.1)
+    case.assert_reached()
+
+
+@each_loss
+def test_limits_that_leave_no_attack_give_no_point(loss):
+    case = Planted(loss, n=20)
+    result = case.pinned(cp.sum(cp.abs(case.X - case.X0)) <= 1e-3).solve("decomposition")
+    assert (result.status, result.value, case.X.value) == ("not_found", None, None)
+
+
+@each_loss
+@pytest.mark.parametrize("kind", ["distance", "one weight", "loss", "some rows", "some columns", "box"])
+def test_soft_goals_are_at_least_as_good_as_by_scp(loss, kind):
+    case = Planted(loss, n=700)
+    X, X0, model = case.X, case.X0, case.model
+    risks = {"one weight": cp.abs(model.coef[0]), "loss": model.loss(X0[:100], -case.y[:100])}
+    limits = {"some rows": [X[350:] == X0[350:]], "some columns": [X[:, 0] == X0[:, 0]]}
+    limits["box"] = [cp.abs(X - X0) <= 0.1]
+    risk = risks.get(kind, cp.sum_squares(model.coef - [1.5, 0, 0.3]))
+    problem = bl.Problem(cp.Minimize(risk + 0.03 * cp.sum_squares(X - X0)), [model, *limits.get(kind, [])])
+    rival, result = problem.solve("scp", max_iterations=150), problem.solve("decomposition")
+    assert (result.status, result.bound) == ("local", None)
+    assert result.value <= rival.value * 1.002
+    np.testing.assert_allclose(model.coef.value, case.refit(X.value)[:-1], atol=2e-5)
+
+
+def test_a_column_of_unix_times():
+    case = Planted("logistic", n=200)
+    case.X0[:, 0] = 1.7e9 + 1e7 * case.X0[:, 0]
+    clean = case.learner(case.X0).fit()
+    case.theta = np.append(clean.coef * [1, 0.5, 1], clean.intercept)
+    assert case.pinned().solve(restarts=1).gap < 1e-3
+
+
+def test_a_pinned_intercept_is_determined_by_the_attacked_data():
+    # At a small C every row is inside the margin, so a whole interval of intercepts is optimal.
+    case = Planted("hinge", n=8, C=0.01)
+    case.pinned().solve("decomposition")
+    scores = case.X.value @ case.theta[:-1] + case.theta[-1]
+    down, here, up = (np.maximum(1 - case.y * (scores + step), 0).sum() for step in (-1e-3, 0, 1e-3))
+    assert min(down, up) > here + 1e-4
+
+
+@each_loss
+def test_a_target_with_no_slope(loss):
+    case = Planted(loss, n=41)
+    problem = bl.Problem(cp.Minimize(cp.sum_squares(case.X - case.X0)), [case.model, case.model.coef == 0])
+    assert problem.solve().status == "local"
+    np.testing.assert_allclose(case.refit(case.X.value)[:-1], 0, atol=2e-5)
+
+
+@each_loss
+def test_a_goal_that_already_holds(loss):
+    case = Planted(loss, n=61, mask=0.0)
+    result = case.pinned().solve()
+    assert (result.status, result.value) == ("optimal", 0)
+
+
+@each_loss
+def test_a_large_search_of_the_intercept(loss):
+    case = Planted(loss, n=5000, d=2)
+    pinned, effort = case.pinned().solve(), cp.sum_squares(case.X - case.X0)
+    assert pinned.gap < 1e-3
+    assert (
+        bl.Problem(cp.Minimize(effort), [case.model, case.pins(case.model)[0]]).solve().value <= pinned.value
+    )
+
+
+@each_loss
+def test_no_time_still_gives_a_true_bound(loss):
+    case = Planted(loss)
+    hurried = case.pinned().solve(time_limit=0)
+    assert hurried.status in ("feasible", "not_found")
+    assert hurried.bound <= case.pinned().solve().value
+
+
+@each_loss
+def test_ctrl_c_during_the_climb_returns_an_attack(loss, monkeypatch):
+    def interrupted(*args):
+        yield next(cool(*args))
+        raise KeyboardInterrupt
+
+    case, cool = Planted(loss), recovery.cool
+    monkeypatch.setattr(recovery, "cool", interrupted)
+    result = case.pinned().solve()
+    assert (result.status, result.interrupted) == ("feasible", True)
+    case.assert_reached()
+
+
+@pytest.mark.parametrize(
+    ("effort", "extra", "reason"),
+    [
+        (lambda change: cp.sum(cp.abs(change)), lambda case: [], "only a squared change"),
+        (lambda change: cp.sum_squares(change[1:]), lambda case: [], "at no cost"),
+        (cp.sum_squares, lambda case: [case.X[0, 0] == case.X0[0, 0]], "its row times that of its column"),
+        (cp.sum_squares, lambda case: [case.model.coef[0] <= 0], "inequality"),
+    ],
+)
+def test_what_does_not_split_by_rows_is_refused_by_name(effort, extra, reason):
+    case = Planted("logistic")
+    goal = case.model.intercept == 0
+    problem = bl.Problem(cp.Minimize(effort(case.X - case.X0)), [case.model, goal, *extra(case)])
+    with pytest.raises(bl.MethodError, match=reason):
+        problem.solve("decomposition")
+
+
+def test_a_free_intercept_costs_no_more_than_a_pinned_one_when_few_rows_can_move():
+    editable = np.arange(60)[:, None] < 2
+    case = Planted("hinge", 6, mask=editable)
+    fixed = case.X[2:] == case.X0[2:]
+    pinned = case.pinned(fixed).solve()
+    effort = cp.Minimize(cp.sum_squares(case.X - case.X0))
+    free = bl.Problem(effort, [case.model, case.model.coef == case.theta[:-1], fixed]).solve()
+    assert free.value <= pinned.value * (1 + 1e-3)
+
+
+def test_a_partly_pinned_svm_with_fixed_columns_is_no_worse_than_scp():
+    case = Planted("hinge", 6, mask=np.array([1, 1, 0]), C=0.01)
+    goal, fixed = case.model.coef[0] == case.theta[0], case.X[:, 2] == case.X0[:, 2]
+    problem = bl.Problem(cp.Minimize(cp.sum_squares(case.X - case.X0)), [case.model, goal, fixed])
+    assert problem.solve().value <= problem.solve(method="scp").value * (1 + 1e-3)

@@ -1,0 +1,141 @@
+"""Leaders and KKT systems that are not convex: attacks by spatial branching, pricing, and atoms."""
+
+import itertools
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from scipy.optimize import brute, minimize
+
+import bilevel as bl
+from tests.methods.exact.cases import LABELS, X0, flip_attack, svm_weights
+
+RESPONSES = X0 @ [1.0, -1.0] + 0.3 * np.random.default_rng(1).normal(size=6)
+TARGET = np.array([1.0, 1.0])
+
+
+def ridge_weights(X, alpha=1.0):
+    centred = X - X.mean(axis=0)
+    return np.linalg.solve(centred.T @ centred + alpha * np.eye(2), centred.T @ RESPONSES)
+
+
+def logistic_weights(X):
+    def loss(theta):
+        margins = LABELS * (X @ theta[:2] + theta[2])
+        forces = -LABELS / (1 + np.exp(margins))
+        slope = np.append(theta[:2] + forces @ X, forces.sum())
+        return theta[:2] @ theta[:2] / 2 + np.logaddexp(0, -margins).sum(), slope
+
+    return minimize(loss, np.zeros(3), jac=True, tol=1e-10).x[:2]
+
+
+def row_attack(learner, y, reach):
+    """Move the first row by at most `reach` in each feature."""
+    delta = cp.Variable((1, 2), bounds=[-reach, reach])
+    model = learner(cp.vstack([X0[:1] + delta, X0[1:]]), y)
+    return bl.Problem(
+        cp.Minimize(cp.sum_squares(model.coef - TARGET) + 0.01 * cp.sum_squares(delta)), [model]
+    ), delta
+
+
+def attack_value(fit, delta):
+    return np.sum((fit(np.vstack([X0[0] + delta, X0[1:]])) - TARGET) ** 2) + 0.01 * delta @ delta
+
+
+@pytest.mark.parametrize(
+    ("learner", "y", "fit", "points"),
+    [
+        (bl.Ridge, RESPONSES, ridge_weights, 41),
+        (bl.OLS, RESPONSES, lambda X: ridge_weights(X, 0.0), 41),
+        (bl.SVM, LABELS, lambda X: svm_weights(X, LABELS), 7),
+    ],
+    ids=["ridge", "ols", "svm"],
+)
+def test_no_point_of_a_grid_beats_a_proved_attack(learner, y, fit, points):
+    problem, delta = row_attack(learner, y, 4.0)
+    result = problem.solve("global")
+    assert result.status == "optimal"
+    assert result.value == pytest.approx(attack_value(fit, delta.value[0]), rel=1e-5)
+    on_grid = brute(lambda d: attack_value(fit, d), [(-4, 4)] * 2, Ns=points, finish=None, full_output=True)[
+        1
+    ]
+    assert result.bound <= result.value <= on_grid + 1e-7
+
+
+def test_a_logistic_attack_gets_a_valid_bound():
+    result = row_attack(bl.LogisticRegression, LABELS, 1.0)[0].solve("global", gap_tolerance=0.05)
+    grid = itertools.product(np.linspace(-1, 1, 5), repeat=2)
+    assert result.status == "optimal"
+    assert (
+        result.bound <= result.value <= min(attack_value(logistic_weights, np.array(d)) for d in grid) + 1e-7
+    )
+
+
+def test_label_flips_equal_brute_force():
+    problem, best = flip_attack()
+    result = problem.solve("global")
+    assert (result.status, result.value) == ("optimal", pytest.approx(best, abs=1e-6))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_unbounded_tolls_on_parallel_roads(seed):
+    """Each group has a tolled road and a free one. The best toll makes one of the groups indifferent."""
+    rng = np.random.default_rng(seed)
+    saving, drivers = rng.uniform(1, 9, 12), rng.uniform(1, 5, 12)
+    toll, flow = cp.Variable(nonneg=True), cp.Variable((12, 2), nonneg=True)
+    cost = toll * cp.sum(flow[:, 0]) + saving @ flow[:, 1]
+    traffic = bl.Argmin(cp.Minimize(cost), [cp.sum(flow, axis=1) == drivers], variables=[flow])
+    result = bl.Problem(cp.Maximize(toll * cp.sum(flow[:, 0])), [traffic]).solve()
+    assert result.status == "optimal"
+    assert result.value == pytest.approx(max(s * drivers[saving >= s].sum() for s in saving))
+
+
+def test_a_monopolist_sets_the_textbook_price():
+    """Demand is a - p, so the price is midway between a and the unit cost."""
+    worth, price, bought = np.array([5.0, 7.0, 0.5]), cp.Variable(3), cp.Variable(3, nonneg=True)
+    buyer = bl.Argmin(cp.Maximize((worth - price) @ bought - cp.sum_squares(bought) / 2), variables=[bought])
+    result = bl.Problem(cp.Maximize((price - 1) @ bought), [buyer]).solve()
+    assert (result.status, result.value) == ("optimal", pytest.approx(4 + 9))
+    np.testing.assert_allclose(price.value[:2], [3, 4], atol=1e-6)
+
+
+def test_a_toll_with_no_way_round_is_unbounded():
+    toll, flow = cp.Variable(nonneg=True), cp.Variable()
+    drivers = bl.Argmin(cp.Minimize((1 + toll) * flow), [flow >= 2], variables=[flow])
+    assert bl.Problem(cp.Maximize(toll * flow), [drivers]).solve().status == "unbounded"
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda x, y: -cp.abs(x - 3 * y),
+        lambda x, y: cp.multiply(x, y) - cp.square(x - 0.5),
+        lambda x, y: cp.exp(x) - 4 * y,
+        lambda x, y: cp.minimum(x, 1 - y) - cp.maximum(y, 0.3 * x),
+        lambda x, y: cp.norm(cp.vstack([x + 1, y - 2]), axis=0),
+        lambda x, y: cp.huber(x - 3, 0.5) + 2 * y,
+        lambda x, y: x / (1 + y) - cp.sqrt(y + 1),
+    ],
+)
+def test_other_leader_objectives_match_a_fine_grid(cost):
+    x, y = cp.Variable(bounds=[-2, 2]), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(cp.square(y - x)), [y >= 0, y <= 1], variables=[y])
+    result = bl.Problem(cp.Minimize(cost(x, y)), [follower]).solve()
+    grid = np.linspace(-2, 2, 4001)
+    values = cost(cp.Constant(grid), cp.Constant(grid.clip(0, 1))).value
+    assert (result.status, result.value) == ("optimal", pytest.approx(values.min(), abs=1e-6))
+
+
+def test_cvxpy_inferred_bounds_do_not_leak_in():
+    """cvxpy 1.10 takes multiply(y, X @ w) to be 0 for a free w, and passes that to solvers as a bound."""
+    x, w = cp.Variable(bounds=[0, 1]), cp.Variable(2)
+    follower = bl.Argmin(cp.Minimize(cp.sum_squares(w - np.array([3, -1]) * x)), [w <= 2], variables=[w])
+    X = np.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0], [2.0, 0.0]])
+    y = np.array([1.0, -1.0, 1.0, -1.0])
+    problem = bl.Problem(
+        cp.Minimize(cp.sum(cp.pos(1 - cp.multiply(y, X @ w))) + cp.abs(y @ (X @ w) + 2)), [follower]
+    )
+    grid = np.minimum(np.outer(np.linspace(0, 1, 6001), [3, -1]), 2) @ X.T * y
+    best = np.min(np.maximum(1 - grid, 0).sum(axis=1) + np.abs(grid.sum(axis=1) + 2))
+    values = problem.solve().value, problem.solve("big_m").value, problem.to_cvxpy().solve("HIGHS")
+    np.testing.assert_allclose(values, best, atol=1e-6)

@@ -1,0 +1,124 @@
+"""The low-rank step against cvxpy's solution of `Problem.convexify()`."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import bilevel as bl
+from bilevel.methods.local.steps import low_rank
+from bilevel.methods.local.steps.general import GeneralStepper
+from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.low_rank import LowRankStepper, low_rank_stepper
+from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.setup import first_weights
+from bilevel.modelling.responses import Responses
+from tests.cases import classification
+
+X0, Y = classification(30, 4)
+X_VAL, Y_VAL = classification(20, 4, seed=1)
+W = np.random.default_rng(2).uniform(0.5, 2, X0.shape)
+
+EFFORTS = {
+    "squared": lambda D: (0.05 * cp.sum_squares(D), []),
+    "weighted": lambda D: (0.05 * cp.sum_squares(cp.multiply(W, D)), []),
+    "squared in a box": lambda D: (0.05 * cp.sum_squares(D), [cp.abs(D) <= 0.15]),
+    "l1": lambda D: (0.05 * cp.sum(cp.abs(D)), []),
+    "elastic in a box": lambda D: (
+        0.03 * cp.sum(cp.abs(D)) + 0.02 * cp.sum_squares(D),
+        [D >= -0.2, D <= W / 4],
+    ),
+    "frobenius": lambda D: (0.2 * cp.norm(D, "fro"), []),
+    "row groups": lambda D: (0.1 * cp.mixed_norm(D, 2, 1), []),
+    "column groups in a box": lambda D: (
+        0.1 * cp.sum(cp.norm(cp.multiply(W, D), 2, axis=0)),
+        [cp.abs(D) <= 0.3],
+    ),
+    "ball": lambda D: (0, [cp.norm(D, "fro") <= 1]),
+    "l1 ball in a box": lambda D: (0, [cp.sum(cp.abs(D)) <= 6, cp.abs(D) <= 0.5]),
+    "row balls": lambda D: (0.01 * cp.sum_squares(D), [cp.norm(D, 2, axis=1) <= W[:, 0] / 4]),
+    "column sums kept": lambda D: (0.05 * cp.sum_squares(D), [cp.sum(D[:10], axis=0) == 0]),
+}
+RISKS = {
+    "target": lambda m: (cp.sum_squares(m.coef - 0.5), []),
+    "l1 target": lambda m: (cp.norm1(m.coef - 0.9), []),
+    "norm": lambda m: (cp.norm(m.coef - 0.2), []),
+    "loss": lambda m: (-5 * m.loss(X_VAL, Y_VAL), []),
+    "goal": lambda m: (0, [m.coef[3] <= m.coef[0] + 0.4]),
+    "goals and target": lambda m: (cp.sum_squares(m.coef), [m.coef[:2] >= 0.7, m.intercept == 0.2]),
+}
+
+
+def build(effort, risk):
+    X = cp.Variable(X0.shape)
+    model = bl.LogisticRegression(X, Y)
+    (cost, limits), (harm, goals) = EFFORTS[effort](X - X0), RISKS[risk](model)
+    X.value = X0 + 0.02 * np.random.default_rng(3).normal(size=X0.shape)
+    problem = bl.Problem(cp.Minimize(harm + cost), [model, *limits, *goals])
+    iterate = Iterate(Model(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
+    return X, problem, iterate
+
+
+def solved(step):
+    step.solve(solver="CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.parametrize("risk", RISKS)
+@pytest.mark.parametrize("effort", EFFORTS)
+def test_the_fast_step_solves_the_convexified_problem(effort, risk):
+    X, problem, iterate = build(effort, risk)
+    stepper = low_rank_stepper(iterate.model)
+    assert isinstance(stepper, LowRankStepper)
+    fast = stepper.step(iterate, first_weights(iterate)._replace(proximal=0.1)).point[X]
+    solved(problem.convexify(proximal=0.1))
+    # An interior-point solver finds a minimiser to about the square root of its gap.
+    assert_allclose(fast, X.value, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["OSQP", "CLARABEL", "HIGHS", "SCS"])
+def test_a_named_solver_takes_the_default_convexified_step(solver):
+    X, problem, iterate = build("squared in a box", "target")
+    step = GeneralStepper(iterate.model, solver).step(iterate, first_weights(iterate))
+    solved(problem.convexify())
+    assert_allclose(step.point[X], X.value, atol=1e-4)
+
+
+@pytest.mark.parametrize("risk", ["target", "goal", "goals and target"])
+@pytest.mark.parametrize(
+    "effort",
+    [
+        lambda D: (0.03 * cp.sum(cp.abs(D)), [cp.abs(D) <= 1]),
+        lambda D: (0.05 * cp.mixed_norm(D, 2, 1), []),
+        lambda D: (0, [cp.sum(cp.abs(D)) <= 5]),
+    ],
+)
+def test_a_step_on_few_rows_is_the_step_on_all(effort, risk, monkeypatch):
+    data, y = classification(300, 4)
+    X = cp.Variable(data.shape)
+    model = bl.LogisticRegression(X, y)
+    (cost, limits), (harm, goals) = effort(X - data), RISKS[risk](model)
+    problem = bl.Problem(cp.Minimize(harm + cost), [model, *limits, *goals])
+    X.value = data + 0.1 * (np.arange(300) < 3)[:, None]
+    iterate = Iterate(Model(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
+    weights = first_weights(iterate)._replace(proximal=0.01)
+    monkeypatch.setattr(low_rank, "_LARGE", 0)
+    stepper = low_rank_stepper(iterate.model)
+    # The first step has no price to start from, so it takes all rows.
+    on_all, on_few = (stepper.step(iterate, weights).point[X] for _ in range(2))
+    assert 0 < np.any(on_all != data, axis=1).sum() < 35
+    assert_allclose(on_few, on_all, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["CLARABEL", "OSQP"])
+def test_a_step_that_is_compiled_once_equals_one_that_is_compiled_afresh(solver, monkeypatch):
+    rng = np.random.default_rng(0)
+    rows, new = rng.normal(size=(40, 3)), cp.Variable((4, 3), bounds=[-2, 2])
+    labels = np.sign(rows[:, 0] + rng.normal(size=40))
+    model = bl.LogisticRegression(cp.vstack([rows, new]), np.append(labels, [1, 1, -1, -1]))
+    problem = bl.Problem(cp.Maximize(model.loss(rows, labels)), [model, cp.sum(new, axis=1) <= 0.5])
+    once = problem.solve("scp", solver=solver, max_iterations=4)
+    monkeypatch.setattr("bilevel.methods.local.steps.general._MOST_PARAMETERS", 0)
+    afresh = problem.solve("scp", solver=solver, max_iterations=4)
+    assert len(once.history) == 5
+    np.testing.assert_allclose(once.solution[new], afresh.solution[new], atol=1e-5)
