@@ -1,0 +1,96 @@
+"""What a proof is given, and what it hands back."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.modelling.form import Form
+from bilevel.result import Evaluation, relative_gap
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """A claim about the global optimum, and the evidence for it. Entries of `data` read as attributes.
+
+    Attributes:
+        name: The `Bound` that rechecks it.
+        proof: What the claim rests on, in a phrase; None if nothing is proved.
+        bound: A lower bound on the minimised objective; `inf` claims that no point is feasible.
+        sense: The user's objective is `sense` times the minimised one.
+        data: The problem, without its training set, and the multipliers. Only numbers, text, None and
+            arrays, so that it can be saved.
+        order: For each integer variable, the flat indices of the changed entries, the most influential
+            first. It describes the attack, is no part of the proof, and is not saved.
+    """
+
+    name: str
+    proof: str | None
+    bound: float = -np.inf
+    sense: int = 1
+    data: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    order: Mapping[cp.Variable, Array] = field(default_factory=dict, repr=False)
+
+    def __getattr__(self, name: str) -> Any:
+        # Through `vars`, since unpickling asks for attributes before `data` exists.
+        data = vars(self).get("data", {})
+        if name not in data:
+            raise AttributeError(f"This certificate has no {name!r}. Its data are {sorted(data)}.")
+        return data[name]
+
+
+@dataclass(frozen=True)
+class Request:
+    """How good a bound is wanted, and by when.
+
+    Attributes:
+        incumbent: The best checked point, with the followers' responses; None if there is none.
+        value: Its minimised objective, or `inf`.
+        thorough: Whether to spend much longer for a smaller gap.
+        deadline: On the clock of `time.perf_counter`.
+    """
+
+    incumbent: Evaluation | None = None
+    value: float = np.inf
+    gap_tolerance: float = 1e-6
+    thorough: bool = False
+    deadline: float = np.inf
+
+    @property
+    def expired(self) -> bool:
+        """Whether the deadline has passed."""
+        return time.perf_counter() >= self.deadline
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Seconds until the deadline, or None without one."""
+        return None if self.deadline == np.inf else max(0.0, self.deadline - time.perf_counter())
+
+    def is_met(self, bound: float) -> bool:
+        """Whether `bound` proves the incumbent optimal, or the problem infeasible."""
+        if bound >= self.value:
+            return True
+        return self.value < np.inf and relative_gap(self.value, bound) <= self.gap_tolerance
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A way to bound the optimum of some problems, whichever method found the point.
+
+    Attributes:
+        obstacle: Why it does not apply, in a clause; None if it does. It runs on every solve, so it must
+            be cheap at any size.
+        prove: Returns its best certificate by the deadline, or None.
+        check: `(certificate, X, y)`: the lower bound on the minimised objective that `certificate.data`
+            proves for these clean data. It fits nothing, calls no solver and ignores `certificate.bound`.
+            None for a proof that rests on a solver or on refits.
+    """
+
+    name: str
+    obstacle: Callable[[Form], str | None]
+    prove: Callable[[Form, Request], Certificate | None]
+    check: Callable[[Certificate, Any, Any], float] | None = None
