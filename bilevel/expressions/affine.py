@@ -1,22 +1,18 @@
 """An affine cvxpy expression as a matrix-free linear map."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.conv import conv, convolve
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.unary_operators import NegExpression
 
-from bilevel.arrays import Array, Point
+from bilevel.arrays import Array, Point, flatten, unflatten
+from bilevel.expressions.atoms import DivExpression, NegExpression, Promote
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.values import dense, value_at
 
-_PRODUCTS = (MulExpression, DivExpression, cp.kron, conv, convolve)
+_PRODUCTS = (cp.MulExpression, DivExpression, cp.kron, cp.conv, cp.convolve)
 
 
 class Entrywise(NamedTuple):
@@ -54,6 +50,14 @@ class AffineMap:
     def pull(self, cotangent: Array) -> Point:
         """Return Lᵀ r. It may alias `cotangent`."""
         return gradient_at(self.expression, {}, cotangent)
+
+    def matrix(self, variables: Sequence[cp.Variable]) -> Array:
+        """Return L, dense, of shape (expression.size, p) for the `variables` flattened by rows."""
+        size, width = self.expression.size, sum(variable.size for variable in variables)
+        if size <= width or not self.variables:
+            seeds = np.eye(size).reshape(size, *self.expression.shape)
+            return np.array([flatten(self.pull(seed), variables) for seed in seeds])
+        return np.array([dense(self.push(unflatten(unit, variables))).ravel() for unit in np.eye(width)]).T
 
     @cached_property
     def offset(self) -> Array:
@@ -131,7 +135,7 @@ def _linear_part(node: cp.Expression, direction: Mapping[cp.Variable, Array]) ->
     if not any(variable in direction for variable in node.variables()):
         return None
     parts = [_linear_part(arg, direction) for arg in node.args]
-    if isinstance(node, AddExpression):
+    if isinstance(node, cp.AddExpression):
         moved = [part for part in parts if part is not None]
         return np.broadcast_to(sum(moved[1:], moved[0]), node.shape)
     values = [
@@ -159,7 +163,7 @@ def _as_shift(node: cp.Expression) -> tuple[Array | float, list[tuple[Array | fl
         factor, inner = -1.0, node.args[0]
     elif not node.variables():
         return 0.0, [(1.0, constant_value(node))]
-    elif isinstance(node, AddExpression):
+    elif isinstance(node, cp.AddExpression):
         parts = [part for arg in node.args if arg.shape == node.shape and (part := _as_shift(arg))]
         if len(parts) < len(node.args):
             return None

@@ -6,7 +6,6 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
 
 from bilevel.arrays import Point
 from bilevel.errors import DataError, ModelError
@@ -42,7 +41,7 @@ def read_values(variables: Sequence[cp.Variable], values: Mapping[cp.Variable, A
 def check_constants(root: Any) -> None:
     """Refuse NaN, infinity where it means nothing, and a vector added to a column."""
     for node in walk(root):
-        if isinstance(node, AddExpression) and (shapes := outer_broadcast(node)):
+        if isinstance(node, cp.AddExpression) and (shapes := outer_broadcast(node)):
             raise ModelError(
                 f"Adding shapes {shapes[0]} and {shapes[1]} broadcasts to {node.shape}. "
                 "Make both one-dimensional, with .ravel() or cp.Variable(n)."

@@ -5,18 +5,18 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.affine.concatenate import Concatenate
-from cvxpy.atoms.affine.hstack import Hstack
-from cvxpy.atoms.affine.index import index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.affine.vstack import Vstack
-from cvxpy.atoms.affine.wraps import Wrap
-from cvxpy.atoms.pnorm import Pnorm
 
 from bilevel.arrays import Array
+from bilevel.expressions.atoms import (
+    Concatenate,
+    Hstack,
+    NegExpression,
+    Promote,
+    Vstack,
+    Wrap,
+    broadcast_to,
+    index,
+)
 from bilevel.expressions.values import dense
 
 STACKS = (Hstack, Vstack, Concatenate)
@@ -45,12 +45,12 @@ def is_entry(node: cp.Expression) -> bool:
 
 def is_euclidean(node: Any) -> bool:
     """Whether `node` is a 2-norm."""
-    return isinstance(node, Pnorm) and node.p == 2
+    return isinstance(node, cp.Pnorm) and node.p == 2
 
 
 def summands(node: cp.Expression) -> list[cp.Expression]:
     """Return the terms of a sum, with their signs."""
-    if isinstance(node, AddExpression):
+    if isinstance(node, cp.AddExpression):
         return [term for arg in node.args for term in summands(arg)]
     if isinstance(node, NegExpression):
         return [-term for term in summands(node.args[0])]

@@ -6,14 +6,10 @@ from typing import Literal
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.pnorm import Pnorm
 
 from bilevel.arrays import Array
 from bilevel.expressions.affine import AffineMap, constant_value
+from bilevel.expressions.atoms import DivExpression, NegExpression
 from bilevel.expressions.terms import Term
 
 Kind = Literal["squared", "l1", "l2"]
@@ -87,12 +83,12 @@ def _read(node: cp.Expression) -> Norm | None:
     args = node.args
     if isinstance(node, cp.quad_over_lin) and not args[1].variables():
         return Norm("squared", _unwrapped(args[0]), 1 / constant_value(args[1]).item())
-    if isinstance(node, Power) and node.p.value == 2 and node.size == 1:
+    if isinstance(node, cp.Power) and node.p.value == 2 and node.size == 1:
         inner = _read(args[0])
         if inner is not None and inner.kind == "l2" and inner.axis is None:
             return Norm("squared", inner.argument, np.square(inner.weight))
         return Norm("squared", args[0])
-    if isinstance(node, Pnorm) and node.p == 2:
+    if isinstance(node, cp.Pnorm) and node.p == 2:
         if node.axis is None or args[0].ndim < 2:
             return Norm("l2", _unwrapped(args[0]))
         return Norm("l2", args[0], axis=node.axis % 2) if args[0].ndim == 2 else None
@@ -100,10 +96,10 @@ def _read(node: cp.Expression) -> Norm | None:
         if not args[0].is_affine():
             return _read_summand(args[0]) if args[0].is_nonneg() else None
         return Norm("l1", _unwrapped(args[0]) if node.shape == () else args[0])
-    if isinstance(node, Sum):
+    if isinstance(node, cp.Sum):
         return _read_summand(args[0])
     if (
-        isinstance(node, MulExpression)
+        isinstance(node, cp.MulExpression)
         and not isinstance(node, cp.multiply)
         and args[0].ndim == 1 == args[1].ndim
     ):
@@ -114,8 +110,8 @@ def _read(node: cp.Expression) -> Norm | None:
 def _read_summand(node: cp.Expression) -> Norm | None:
     """Read `sum(node)`."""
     args = node.args
-    if isinstance(node, Power) and node.p.value == 2:
-        is_norm = isinstance(args[0], Pnorm | cp.abs) and args[0].args[0].is_affine()
+    if isinstance(node, cp.Power) and node.p.value == 2:
+        is_norm = isinstance(args[0], cp.Pnorm | cp.abs) and args[0].args[0].is_affine()
         inner = _read(args[0]) if is_norm else None
         return Norm("squared", args[0] if inner is None else inner.argument)
     if isinstance(node, cp.multiply | DivExpression):

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
 
 from bilevel.arrays import Array
 from bilevel.expressions.affine import AffineMap, constant_value
+from bilevel.expressions.atoms import Equality, Inequality
 from bilevel.expressions.penalties import Penalty, read_penalty
 from bilevel.expressions.terms import Term, split_terms
 from bilevel.expressions.values import dense, value_at
@@ -60,11 +59,11 @@ class Relation(NamedTuple):
 
 def read_relation(constraint: cp.Constraint) -> Relation | None:
     """Return an entrywise constraint in standard form; None for a cone constraint."""
-    if isinstance(constraint, Equality | Zero):
+    if isinstance(constraint, Equality | cp.Zero):
         return Relation(constraint.expr, True)
-    if isinstance(constraint, Inequality | NonPos):
+    if isinstance(constraint, Inequality | cp.NonPos):
         return Relation(constraint.expr, False)
-    return Relation(-constraint.expr, False) if isinstance(constraint, NonNeg) else None
+    return Relation(-constraint.expr, False) if isinstance(constraint, cp.NonNeg) else None
 
 
 def integer_mask(variable: cp.Variable, kinds: tuple[str, ...] = ("boolean", "integer")) -> Array:
@@ -144,7 +143,7 @@ def read_ball(constraint: cp.Constraint) -> Ball | None:
             distance = Penalty("l2", distance.variable, np.sqrt(distance.weights), distance.centre)
             return Ball(distance, np.sqrt(-constant))
         return Ball(distance, np.asarray(-constant))
-    if not isinstance(left, Pnorm) or left.axis is None or right.variables():
+    if not isinstance(left, cp.Pnorm) or left.axis is None or right.variables():
         return None
     distance, radius = read_penalty(Term(1.0, cp.sum(left))), constant_value(right)
     if distance is None or distance.axis is None or np.any(radius < 0):

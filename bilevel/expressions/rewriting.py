@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.binary_operators import MulExpression
 
 Node = TypeVar("Node")
 
@@ -64,8 +63,8 @@ def freeze_parameters(node: Node) -> Node:
     return substitute(node, {p: p.value for p in parameters}) if parameters else node
 
 
-class _SoundMatmul(MulExpression):
-    """A matrix product whose inferred bounds are never NaN."""
+class MulExpression(cp.MulExpression):
+    """A matrix product whose inferred bounds are never NaN. cvxpy finds an atom's rules by this name."""
 
     def bounds_from_args(self) -> tuple[Any, Any]:
         with np.errstate(invalid="ignore"):
@@ -73,10 +72,6 @@ class _SoundMatmul(MulExpression):
         if not isinstance(lower, np.ndarray | np.floating):
             return np.full(self.shape, -np.inf), np.full(self.shape, np.inf)
         return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
-
-
-# cvxpy's derivative engine, which also canonicalises, picks its rule by the class's name.
-_SoundMatmul.__name__ = MulExpression.__name__
 
 
 def sound_problem(objective: Any, constraints: list[cp.Constraint]) -> cp.Problem:
@@ -88,6 +83,6 @@ def sound_problem(objective: Any, constraints: list[cp.Constraint]) -> cp.Proble
     """
 
     def guard(item: Any) -> Any:
-        return _SoundMatmul(*item.args) if type(item) is MulExpression else item
+        return MulExpression(*item.args) if type(item) is cp.MulExpression else item
 
     return cp.Problem(rewrite(objective, guard), [rewrite(item, guard) for item in constraints])

@@ -3,12 +3,9 @@
 from typing import NamedTuple
 
 import cvxpy as cp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
 
 from bilevel.expressions.affine import constant_value
+from bilevel.expressions.atoms import DivExpression, NegExpression
 
 
 class Term(NamedTuple):
@@ -34,17 +31,17 @@ def split_terms(expression: cp.Expression, weight: float = 1.0) -> tuple[list[Te
     args = expression.args
     if weight == 0:
         return [], 0.0
-    if isinstance(expression, AddExpression):
+    if isinstance(expression, cp.AddExpression):
         parts = [split_terms(arg, weight) for arg in args]
         return [term for terms, _ in parts for term in terms], sum(constant for _, constant in parts)
     if all(arg.size == 1 for arg in args):
         if isinstance(expression, NegExpression):
             return split_terms(args[0], -weight)
-        if isinstance(expression, Sum | cp.reshape):
+        if isinstance(expression, cp.Sum | cp.reshape):
             return split_terms(args[0], weight)
         if isinstance(expression, DivExpression) and not args[1].variables():
             return split_terms(args[0], weight / constant_value(args[1]).item())
-        if isinstance(expression, MulExpression):
+        if isinstance(expression, cp.MulExpression):
             for factor, rest in (args, args[::-1]):
                 if not factor.variables():
                     return split_terms(rest, weight * constant_value(factor).item())

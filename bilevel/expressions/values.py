@@ -7,13 +7,10 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.expressions.leaf import Leaf
 
 from bilevel.arrays import Array, Point
 from bilevel.errors import ModelError
+from bilevel.expressions.atoms import Leaf, NegExpression, Promote
 
 
 def dense(value: Any) -> Array:
@@ -88,7 +85,7 @@ class Trace:
         flat = dense(self.value(node.args[0])).ravel(order="K")
         return flat @ flat / np.reshape(self.value(node.args[1]), ())
 
-    def _sum(self, node: AddExpression) -> Array:
+    def _sum(self, node: cp.AddExpression) -> Array:
         """Add and subtract into one new array: `X - X0` may be a large share of memory."""
         total = dense(self.value(node.args[0]))
         for count, arg in enumerate(node.args[1:]):
@@ -105,7 +102,7 @@ def _evaluator(kind: type) -> Callable[[Trace, Any], Any]:
     special: dict[type, Callable[[Trace, Any], Any]] = {
         cp.Variable: Trace._variable,
         Leaf: Trace._leaf,
-        AddExpression: Trace._sum,
+        cp.AddExpression: Trace._sum,
         Promote: Trace._promoted,
         cp.quad_over_lin: Trace._squares,
     }

@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.affine_atom import AffAtom
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.quad_form import QuadForm
 
+from bilevel.expressions.atoms import AffAtom, DivExpression
 from bilevel.expressions.nodes import holds, number
 from bilevel.expressions.rewriting import walk
 
@@ -37,13 +34,13 @@ def degree(node: Any, ids: Collection[int]) -> Degree:
         return Degree(1, -1)
     parts = [degree(arg, ids) for arg in node.args]
     first, last = parts[0], parts[-1]
-    if isinstance(node, MulExpression | cp.kron | cp.conv | cp.convolve):
+    if isinstance(node, cp.MulExpression | cp.kron | cp.conv | cp.convolve):
         return first.times(last)
     if isinstance(node, DivExpression):
         return first.times(last) if last.total == 0 else Degree(np.inf, np.inf)
-    if isinstance(node, QuadForm) or (isinstance(node, cp.quad_over_lin) and last.total == 0):
+    if isinstance(node, cp.QuadForm) or (isinstance(node, cp.quad_over_lin) and last.total == 0):
         return first.times(first).times(last)
-    if isinstance(node, Power) and number(node.p) in (1, 2):
+    if isinstance(node, cp.Power) and number(node.p) in (1, 2):
         return first if number(node.p) == 1 else first.times(first)
     if isinstance(node, AffAtom):
         return Degree(max(part.total for part in parts), max(part.varying for part in parts))
@@ -52,7 +49,7 @@ def degree(node: Any, ids: Collection[int]) -> Degree:
 
 def multiplies(node: Any, these: Collection[int], those: Collection[int]) -> bool:
     """Whether `node` is a product or quotient with variables of each set of ids on opposite sides."""
-    if not isinstance(node, MulExpression | DivExpression | cp.quad_over_lin | cp.kron):
+    if not isinstance(node, cp.MulExpression | DivExpression | cp.quad_over_lin | cp.kron):
         return False
     return any(holds(a, these) and holds(b, those) for a, b in (node.args, node.args[::-1]))
 
@@ -64,7 +61,7 @@ def sign_of(node: cp.Expression) -> int:
     bounds = [v.attributes["bounds"] or () for v in node.variables()]
     is_numeric = any(bounds) and not any(isinstance(end, cp.Expression) for ends in bounds for end in ends)
     # The bounds that cvxpy infers for a matrix product are not sound.
-    if not is_numeric or node.parameters() or any(type(item) is MulExpression for item in walk(node)):
+    if not is_numeric or node.parameters() or any(type(item) is cp.MulExpression for item in walk(node)):
         return 0
     lower, upper = node.get_bounds()
     return 1 if np.min(lower) >= 0 else -1 if np.max(upper) <= 0 else 0

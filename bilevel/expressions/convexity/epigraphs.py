@@ -9,15 +9,11 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.wraps import nonneg_wrap
-from cvxpy.atoms.atom import Atom
-from cvxpy.atoms.elementwise.huber import HuberAtom
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.pnorm import Pnorm
 from scipy.linalg import polar
 from scipy.linalg.lapack import dpotrf
 
 from bilevel.arrays import Array, Point
+from bilevel.expressions.atoms import Atom, nonneg_wrap
 from bilevel.expressions.convexity.degrees import degree, sign_of
 from bilevel.expressions.nodes import holds, is_euclidean, number, shaped, spread
 from bilevel.expressions.regions import read_relation
@@ -35,7 +31,7 @@ def domain_edges(node: cp.Expression, ids: Collection[int]) -> list[cp.Expressio
 
 
 def _ends_gently(node: Any) -> bool:
-    return isinstance(node, cp.xexp) or (isinstance(node, Power) and (number(node.p) or 0) > 1)
+    return isinstance(node, cp.xexp) or (isinstance(node, cp.Power) and (number(node.p) or 0) > 1)
 
 
 class Epigraphs:
@@ -115,7 +111,7 @@ class Epigraphs:
             height = self._above(node, arg)
             self.constraints += [cp.diff(height, axis=node.axis) >= 0] if node.shape[node.axis] > 1 else []
             return height
-        if isinstance(node, HuberAtom):
+        if isinstance(node, cp.HuberAtom):
             arg = self._affine(arg)
             inside = self._new(cp.minimum(cp.maximum(arg, -node.M), node.M), "u")
             return cp.square(inside) + 2 * node.M * self._magnitude(arg - inside)
@@ -123,7 +119,7 @@ class Epigraphs:
             height = self._new(node)
             self.constraints.append(cone_under(height, node, self._affine(arg)))
             return height
-        if isinstance(node, Pnorm) and node.p > 1:
+        if isinstance(node, cp.Pnorm) and node.p > 1:
             return node.copy([self._magnitude(arg)])
         if _ends_gently(node) and node._domain() and not self._is_nonneg(arg):
             self.constraints.append(arg >= 0)  # With a finite slope at its edge, the domain can bind.

@@ -9,21 +9,17 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.index import index
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.elementwise.elementwise import Elementwise
 
+from bilevel.expressions.atoms import DivExpression, Elementwise, NegExpression, index
 from bilevel.expressions.nodes import number, shaped
 from bilevel.expressions.values import dense
 
 #: Fewer like terms stay as written, which is how a reader expects to see them in the KKT conditions.
 _FEWEST_TERMS = 20
-_ENTRYWISE = (AddExpression, NegExpression, cp.multiply, DivExpression, Elementwise)
+_ENTRYWISE = (cp.AddExpression, NegExpression, cp.multiply, DivExpression, Elementwise)
 
 
-def rolled(total: AddExpression) -> cp.Expression:
+def rolled(total: cp.AddExpression) -> cp.Expression:
     """Return the scalar sum, with each long run of like terms as one term."""
     if total.shape != () or len(total.args) < _FEWEST_TERMS:
         return total
@@ -34,7 +30,7 @@ def rolled(total: AddExpression) -> cp.Expression:
     for group in groups.values():
         vector = _stacked(group) if len(group) >= _FEWEST_TERMS else None
         terms += group if vector is None else [cp.sum(vector)]
-    return AddExpression(terms) if len(terms) < len(total.args) else total
+    return cp.AddExpression(terms) if len(terms) < len(total.args) else total
 
 
 def _pattern(node: Any) -> Hashable:
@@ -43,7 +39,7 @@ def _pattern(node: Any) -> Hashable:
         return node.shape
     if isinstance(node, index):
         return index, node.shape, id(node.args[0])
-    if not isinstance(node, (*_ENTRYWISE, MulExpression)):
+    if not isinstance(node, (*_ENTRYWISE, cp.MulExpression)):
         return id(node)
     settings = tuple(map(_setting, node.get_data() or ()))
     return node.__class__, node.shape, settings, tuple(map(_pattern, node.args))
@@ -74,7 +70,7 @@ def _stacked(nodes: Sequence[Any]) -> cp.Expression | None:
     if isinstance(first, _ENTRYWISE) and all(arg.shape == first.shape for arg in first.args):
         args = [_stacked(column) for column in columns]
         return None if any(arg is None for arg in args) else first.copy(args)
-    if type(first) is MulExpression and all(arg.ndim == 1 for arg in first.args):
+    if type(first) is cp.MulExpression and all(arg.ndim == 1 for arg in first.args):
         for rows, (shared, *others) in (columns, columns[::-1]):
             if all(other is shared for other in others) and (matrix := _stacked(rows)) is not None:
                 return matrix @ shared

@@ -6,10 +6,9 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.wraps import nonneg_wrap, nonpos_wrap
 
 from bilevel.arrays import Array
+from bilevel.expressions.atoms import nonneg_wrap, nonpos_wrap
 from bilevel.expressions.convexity.degrees import degree, sign_of
 from bilevel.expressions.derivatives.forward import Differentiator, identity_seeds
 from bilevel.expressions.derivatives.symbolic import Seed, gradients
@@ -79,7 +78,7 @@ class Restriction:
         if not any(is_fixed):
             return otherwise
         quadratic = cp.sum(
-            AddExpression([term for term, fixed in zip(terms, is_fixed, strict=True) if fixed])
+            cp.AddExpression([term for term, fixed in zip(terms, is_fixed, strict=True) if fixed])
         )
         own = [variable for variable in quadratic.variables() if variable.id in self._ids]
         slopes = gradients([(quadratic, Seed(1.0))], own)
@@ -93,7 +92,7 @@ class Restriction:
         parts = [self.of(slope) @ flat, self.of(substitute(quadratic, origin))]
         parts += [sign / 2 * cp.sum_squares(root @ flat)] if len(root) else []
         parts += [cp.sum(self.of(term)) for term, fixed in zip(terms, is_fixed, strict=True) if not fixed]
-        return shaped(AddExpression(parts), node.shape)
+        return shaped(cp.AddExpression(parts), node.shape)
 
 
 def _constant_jacobian(expressions: list[cp.Expression], variables: list[cp.Variable]) -> sp.csr_array:

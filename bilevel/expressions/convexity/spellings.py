@@ -4,14 +4,8 @@ from typing import Any, TypeVar
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.diag import diag_vec
-from cvxpy.atoms.affine.index import index, special_index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.elementwise.power import Power
 
+from bilevel.expressions.atoms import DivExpression, NegExpression, Promote, diag_vec, index, special_index
 from bilevel.expressions.convexity.loops import rolled
 from bilevel.expressions.nodes import STACKS, is_euclidean, number, shaped, sources
 from bilevel.expressions.rewriting import rewrite
@@ -20,7 +14,7 @@ from bilevel.expressions.values import dense
 Node = TypeVar("Node")
 
 #: Atoms that their arguments and shape determine.
-_WITHOUT_SETTINGS = (AddExpression, NegExpression, MulExpression, DivExpression, Promote)
+_WITHOUT_SETTINGS = (cp.AddExpression, NegExpression, cp.MulExpression, DivExpression, Promote)
 
 
 def simplify(node: Node) -> Node:
@@ -34,11 +28,11 @@ def plain_distances(node: Node) -> Node:
 
 
 def _plain_distance(node: Any) -> Any:
-    if isinstance(node, MulExpression) and all(arg.variables() for arg in node.args):
+    if isinstance(node, cp.MulExpression) and all(arg.variables() for arg in node.args):
         return _as_square(node)
     if _is_sum_of_squares(node) and is_euclidean(node.args[0]):
         return cp.sum_squares(node.args[0].args[0])
-    if isinstance(node, Power) and number(node.p) == 0.5 and _is_sum_of_squares(node.args[0]):
+    if isinstance(node, cp.Power) and number(node.p) == 0.5 and _is_sum_of_squares(node.args[0]):
         return cp.norm(cp.vec(node.args[0].args[0], order="F"), 2)
     return node
 
@@ -49,13 +43,13 @@ def _is_sum_of_squares(node: Any) -> bool:
 
 
 def _simpler(node: Any) -> Any:
-    if isinstance(node, AddExpression):
+    if isinstance(node, cp.AddExpression):
         return rolled(node)
     if isinstance(node, index | special_index) and isinstance(node.args[0], STACKS):
         return _from_its_part(node)
-    if isinstance(node, Power) and number(node.p) == 2:
+    if isinstance(node, cp.Power) and number(node.p) == 2:
         return _plain_square(node)
-    if isinstance(node, MulExpression) and all(arg.variables() for arg in node.args):
+    if isinstance(node, cp.MulExpression) and all(arg.variables() for arg in node.args):
         return _as_square(node)
     if isinstance(node, cp.dotsort) and not node.args[1].parameters():
         return _as_sums_of_largest(*node.args)
@@ -93,7 +87,7 @@ def _as_square(node: Any) -> cp.Expression:
         return node
     if _is_same(left, right):
         return cp.sum_squares(right)
-    if type(left) is MulExpression and isinstance(weights := left.args[1], diag_vec) and weights.k == 0:
+    if type(left) is cp.MulExpression and isinstance(weights := left.args[1], diag_vec) and weights.k == 0:
         return weights.args[0] @ cp.square(right) if _is_same(left.args[0], right) else node
     return node
 

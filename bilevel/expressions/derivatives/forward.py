@@ -6,18 +6,20 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.affine.diag import diag_mat, diag_vec
-from cvxpy.atoms.affine.index import index, special_index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.axis_atom import AxisAtom
-from cvxpy.atoms.elementwise.elementwise import Elementwise
 
 from bilevel.arrays import Array
+from bilevel.expressions.atoms import (
+    AxisAtom,
+    DivExpression,
+    Elementwise,
+    NegExpression,
+    Promote,
+    broadcast_to,
+    diag_mat,
+    diag_vec,
+    index,
+    special_index,
+)
 from bilevel.expressions.derivatives.reverse import rule_for
 from bilevel.expressions.nodes import STACKS, TRANSPARENT, sources
 from bilevel.expressions.values import Trace, dense
@@ -46,7 +48,7 @@ def linear_matrix(node: Any, position: int) -> sp.csr_array:
         taken = sources(node, position)
         rows = np.flatnonzero(taken >= 0)
         return sp.csr_array((np.ones(len(rows)), (rows, taken[rows])), shape=(node.size, arg.size))
-    if isinstance(node, Sum):
+    if isinstance(node, cp.Sum):
         return _summation(node)
     values = [np.zeros(item.shape) if item.variables() else dense(item.value) for item in node.args]
     return _cvxpy_jacobian(node, values, position)
@@ -101,14 +103,14 @@ class Differentiator:
         arg = node.args[position]
         if isinstance(node, NegExpression):
             return -tangent
-        if isinstance(node, (AddExpression, *TRANSPARENT)):
+        if isinstance(node, (cp.AddExpression, *TRANSPARENT)):
             return _broadcast(tangent, arg.shape, node.shape)
         if isinstance(node, cp.multiply | DivExpression | Elementwise):
             slope = np.broadcast_to(_slope(node, position, trace), node.shape)
             return _scaled(slope, _broadcast(tangent, arg.shape, node.shape))
-        if isinstance(node, MulExpression) and all(item.ndim <= 2 for item in node.args):
+        if isinstance(node, cp.MulExpression) and all(item.ndim <= 2 for item in node.args):
             return _matmul(node, position, tangent, trace.value(node.args[1 - position]))
-        if isinstance(node, (*_SELECTIONS, Sum)) or (node.is_atom_affine() and len(node.args) == 1):
+        if isinstance(node, (*_SELECTIONS, cp.Sum)) or (node.is_atom_affine() and len(node.args) == 1):
             return self._matrix(node, position, linear_matrix) @ tangent
         is_reduction = node.size == 1 or (isinstance(node, AxisAtom) and node.size < arg.size)
         if isinstance(node, cp.quad_over_lin) and position == 1:

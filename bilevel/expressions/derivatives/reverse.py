@@ -11,24 +11,22 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.affine.concatenate import Concatenate
-from cvxpy.atoms.affine.hstack import Hstack
-from cvxpy.atoms.affine.index import index, special_index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.affine.vstack import Vstack
-from cvxpy.atoms.affine.wraps import Wrap
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.atoms.quad_form import QuadForm
 from scipy.special import expit
 
 from bilevel.arrays import Array, Point, accumulate
 from bilevel.errors import ModelError
+from bilevel.expressions.atoms import (
+    Concatenate,
+    DivExpression,
+    Hstack,
+    NegExpression,
+    Promote,
+    Vstack,
+    Wrap,
+    broadcast_to,
+    index,
+    special_index,
+)
 from bilevel.expressions.values import Trace, dense
 
 #: (node, trace, cotangent of the node, position of an argument) -> cotangent of that argument.
@@ -186,22 +184,22 @@ def _by_cvxpy(node: Any, trace: Trace, seed: Array, position: int) -> Array:
 
 
 _RULES: dict[type, Rule] = {
-    **dict.fromkeys((AddExpression, Promote, broadcast_to, Wrap), lambda node, trace, seed, k: seed),
+    **dict.fromkeys((cp.AddExpression, Promote, broadcast_to, Wrap), lambda node, trace, seed, k: seed),
     **dict.fromkeys((index, special_index), _index),
     **dict.fromkeys((Vstack, Hstack, Concatenate), _join),
     **dict.fromkeys((cp.max, cp.min, cp.norm_inf), _extreme),
     **dict.fromkeys((cp.maximum, cp.minimum), _pairwise_extreme),
     NegExpression: lambda node, trace, seed, k: -seed,
     cp.multiply: lambda node, trace, seed, k: seed * _arg(node, trace, 1 - k),
-    MulExpression: _matmul,
+    cp.MulExpression: _matmul,
     DivExpression: _divide,
-    Sum: lambda node, trace, seed, k: _spread(node, seed),
+    cp.Sum: lambda node, trace, seed, k: _spread(node, seed),
     cp.reshape: lambda node, trace, seed, k: seed.reshape(node.args[0].shape, order=node.order),
     cp.transpose: lambda node, trace, seed, k: seed.transpose(node.axes and np.argsort(node.axes)),
     cp.quad_over_lin: _quad_over_lin,
-    QuadForm: _quad_form,
-    Pnorm: _pnorm,
-    Power: _power,
+    cp.QuadForm: _quad_form,
+    cp.Pnorm: _pnorm,
+    cp.Power: _power,
     cp.norm1: lambda node, trace, seed, k: _spread(node, seed) * np.sign(_arg(node, trace)),
     cp.abs: lambda node, trace, seed, k: seed * np.sign(_arg(node, trace)),
     cp.exp: lambda node, trace, seed, k: seed * trace.value(node),

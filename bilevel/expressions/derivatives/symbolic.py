@@ -6,19 +6,8 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.affine.hstack import Hstack
-from cvxpy.atoms.affine.index import index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.geo_mean import GeoMean
-from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.atoms.quad_form import QuadForm
 
+from bilevel.expressions.atoms import DivExpression, Hstack, NegExpression, Promote, broadcast_to, index
 from bilevel.expressions.derivatives.forward import linear_matrix
 from bilevel.expressions.nodes import TRANSPARENT, holds, number, shaped, sources, spread
 from bilevel.expressions.values import dense
@@ -98,7 +87,7 @@ def gradients(roots: Sequence[tuple[cp.Expression, Seed]], variables: Sequence[c
         for seed in starts[id(node)]:
             give(node, seed)
         seeds = list(received[id(node)].values())
-        if len(seeds) > 1 and not isinstance(node, AddExpression | NegExpression | cp.Variable):
+        if len(seeds) > 1 and not isinstance(node, cp.AddExpression | NegExpression | cp.Variable):
             seeds = [Seed(1.0, total(seeds, node.shape))]
         for position, arg in enumerate(node.args):
             for seed in seeds if id(arg) in order else ():
@@ -115,7 +104,7 @@ def total(seeds: Iterable[Seed], shape: tuple[int, ...]) -> cp.Expression:
         elif seed.weight:
             part = seed.full(shape) if abs(seed.weight) == 1 else abs(seed.weight) * seed.full(shape)
             parts.append(part if seed.weight > 0 else -part)
-    return AddExpression(parts) if len(parts) > 1 else parts[0] if parts else cp.Constant(np.zeros(shape))
+    return cp.AddExpression(parts) if len(parts) > 1 else parts[0] if parts else cp.Constant(np.zeros(shape))
 
 
 def _pull(node: Any, seed: Seed, position: int) -> Seed:
@@ -123,13 +112,13 @@ def _pull(node: Any, seed: Seed, position: int) -> Seed:
     arg = node.args[position]
     if (entrywise := _entrywise(node, seed, position)) is not None:
         return _unbroadcast(entrywise, node.shape, arg.shape)
-    if isinstance(node, MulExpression) and all(item.ndim <= 2 for item in node.args):
+    if isinstance(node, cp.MulExpression) and all(item.ndim <= 2 for item in node.args):
         return _matmul(node, seed, position)
-    if isinstance(node, QuadForm) and position == 0:
+    if isinstance(node, cp.QuadForm) and position == 0:
         return seed.times(node.args[1] @ arg if arg.ndim else node.args[1] * arg, 2.0)
     if isinstance(node, cp.quad_over_lin) and position == 1:
         return _unbroadcast(seed.times(node, -1.0).over(arg), node.shape, arg.shape)
-    if isinstance(node, Sum | cp.quad_over_lin | cp.log_sum_exp | Pnorm | GeoMean):
+    if isinstance(node, cp.Sum | cp.quad_over_lin | cp.log_sum_exp | cp.Pnorm | cp.GeoMean):
         return _reduction(node, Seed(seed.weight, None if seed.factor is None else spread(node, seed.factor)))
     is_uniform = seed.factor is None or seed.factor.shape == ()
     if is_uniform and isinstance(node, cp.reshape | cp.transpose | Hstack):
@@ -142,7 +131,7 @@ def _pull(node: Any, seed: Seed, position: int) -> Seed:
     if isinstance(node, Hstack) and node.ndim == 1:
         start = sum(item.size for item in node.args[:position])
         return Seed(seed.weight, part_of(factor, slice(start, start + arg.size)))
-    is_product = isinstance(node, MulExpression | cp.kron | cp.conv | cp.convolve)
+    is_product = isinstance(node, cp.MulExpression | cp.kron | cp.conv | cp.convolve)
     if not node.is_atom_affine() and not is_product:
         raise NoRuleError(node)
     if is_product and (node.args[1 - position].variables() or node.args[1 - position].parameters()):
@@ -161,13 +150,13 @@ def part_of(vector: Any, key: slice | int) -> cp.Expression:
         return vector.args[0][int(sources(vector, 0)[key])]
     if not vector.variables() and not vector.parameters():
         return cp.Constant(dense(vector.value)[key])
-    if isinstance(vector, AddExpression | NegExpression | cp.multiply) and all(
+    if isinstance(vector, cp.AddExpression | NegExpression | cp.multiply) and all(
         arg.shape == vector.shape for arg in vector.args
     ):
         return vector.copy([part_of(arg, key) for arg in vector.args])
     if isinstance(vector, DivExpression) and vector.args[0].shape == vector.args[1].shape:
         return part_of(vector.args[0], key) / part_of(vector.args[1], key)
-    if type(vector) is MulExpression and vector.args[1].ndim == 1:
+    if type(vector) is cp.MulExpression and vector.args[1].ndim == 1:
         matrix = vector.args[0]
         if isinstance(key, int) and not matrix.variables() and not matrix.parameters():
             row = dense(matrix.value[[key]])[0]
@@ -180,7 +169,7 @@ def part_of(vector: Any, key: slice | int) -> cp.Expression:
 def _entrywise(node: Any, seed: Seed, position: int) -> Seed | None:
     """The rules for atoms that act entry by entry; None for other atoms."""
     a, b = node.args[0], node.args[-1]
-    if isinstance(node, (AddExpression, Promote, broadcast_to, *TRANSPARENT)):
+    if isinstance(node, (cp.AddExpression, Promote, broadcast_to, *TRANSPARENT)):
         return seed
     if isinstance(node, NegExpression):
         return seed.times(None, -1.0)
@@ -188,7 +177,7 @@ def _entrywise(node: Any, seed: Seed, position: int) -> Seed | None:
         return seed.times(node.args[1 - position])
     if isinstance(node, DivExpression):
         return (seed.times(node, -1.0) if position else seed).over(b)
-    if isinstance(node, Power) and (p := number(node.p)) is not None:
+    if isinstance(node, cp.Power) and (p := number(node.p)) is not None:
         # A rounding error must not take a fractional power out of its domain.
         base = cp.pos(a) if p > 1 and p % 1 else a
         return seed.times(None if p in (0, 1) else a if p == 2 else cp.power(base, p - 1, approx=False), p)
@@ -215,10 +204,10 @@ def _reduction(node: Any, seed: Seed) -> Seed:
         return seed.over(shaped(node.args[1], ())).times(arg, 2.0)
     if isinstance(node, cp.log_sum_exp):
         return seed.times(cp.exp(arg - spread(node, node)))
-    if isinstance(node, Pnorm):
+    if isinstance(node, cp.Pnorm):
         base = cp.pos(arg) if node.p > 1 else arg
         return seed.times(cp.power(base / spread(node, node), float(node.p) - 1, approx=False))
-    if isinstance(node, GeoMean):
+    if isinstance(node, cp.GeoMean):
         return seed.times(node).times(np.array(node.w, dtype=float).reshape(arg.shape) / arg)
     return seed
 

@@ -6,21 +6,19 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.affine.hstack import Hstack
-from cvxpy.atoms.affine.index import index, special_index
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.atoms.elementwise.huber import HuberAtom
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.atoms.quad_form import QuadForm
-from cvxpy.constraints import PSD, SOC, Equality, Inequality, NonNeg, NonPos, Zero
-from cvxpy.expressions.leaf import Leaf
 
+from bilevel.expressions.atoms import (
+    DivExpression,
+    Equality,
+    Hstack,
+    Inequality,
+    Leaf,
+    NegExpression,
+    Promote,
+    broadcast_to,
+    index,
+    special_index,
+)
 from bilevel.expressions.nodes import TRANSPARENT, number, summands
 from bilevel.expressions.printing.formula import Formula
 from bilevel.expressions.printing.symbols import Symbols
@@ -40,8 +38,8 @@ from bilevel.expressions.printing.typesetting import (
 #: A list of more indices is left out.
 _LITERAL_ENTRIES = 6
 _ONES = Piece("𝟏", r"\mathbf{1}")
-_RELATIONS = {Equality: ("=", "="), Zero: ("=", "="), NonNeg: ("≥", r"\ge"), PSD: ("⪰", r"\succeq")}
-_RELATIONS |= dict.fromkeys((Inequality, NonPos), ("≤", r"\le"))
+_RELATIONS = {Equality: ("=", "="), cp.Zero: ("=", "="), cp.NonNeg: ("≥", r"\ge"), cp.PSD: ("⪰", r"\succeq")}
+_RELATIONS |= dict.fromkeys((Inequality, cp.NonPos), ("≤", r"\le"))
 _NAMES = {"HuberAtom": "huber", "GeoMean": "geo_mean", "maximum": "max", "minimum": "min"}
 _NAMES |= {"diag_vec": "diag", "diag_mat": "diag", "quad_over_lin": "sum_squares"}
 
@@ -58,7 +56,7 @@ class Printer:
         return Formula(*piece.within(SUM)[:2])
 
     def _relation(self, node: Any) -> Piece:
-        if isinstance(node, SOC):
+        if isinstance(node, cp.SOC):
             height, body = node.args
             return self._relation(cp.norm(body, 2, axis=node.axis if body.ndim > 1 else None) <= height)
         sides = [self._piece(arg) for arg in node.args]
@@ -66,7 +64,7 @@ class Printer:
             return call(type(node).__name__, sides)
         text, latex = _RELATIONS[type(node)]
         if isinstance(node, Inequality) and not node.args[0].variables():  # cvxpy stores a >= b as b <= a.
-            sides, (text, latex) = sides[::-1], _RELATIONS[NonNeg]
+            sides, (text, latex) = sides[::-1], _RELATIONS[cp.NonNeg]
         return fill(f"%s {text} %s", f"%s {latex} %s", *[*sides, numeral(0)][:2])
 
     def _piece(self, node: Any) -> Piece:
@@ -79,7 +77,7 @@ class Printer:
         arg = node.args[0]
         if isinstance(node, (Promote, broadcast_to, *TRANSPARENT)) or _only_relabels(node):
             return self._piece(arg)
-        if isinstance(node, AddExpression):
+        if isinstance(node, cp.AddExpression):
             return added(self._piece(term) for term in summands(node))
         if isinstance(node, NegExpression):
             if isinstance(arg, cp.lambda_max):
@@ -87,9 +85,9 @@ class Printer:
             return self._piece(arg).times(-1)
         if isinstance(node, cp.multiply | DivExpression):
             return self._entrywise_product(node)
-        if isinstance(node, MulExpression):
+        if isinstance(node, cp.MulExpression):
             return self._matrix_product(*node.args)
-        if isinstance(node, QuadForm):
+        if isinstance(node, cp.QuadForm):
             return product(product(self._row(arg), self._factor(node.args[1])), self._factor(arg))
         if (
             isinstance(node, cp.exp)
@@ -97,7 +95,7 @@ class Printer:
             and isinstance(arg.args[0], cp.logistic)
         ):
             return call("sigmoid", [self._piece(arg.args[0].args[0]).times(-1)])
-        if isinstance(node, Sum) and node.size == 1:
+        if isinstance(node, cp.Sum) and node.size == 1:
             return self._total(arg)
         return self._function(node, [self._piece(item) for item in node.args])
 
@@ -109,7 +107,7 @@ class Printer:
             return call("vec", parts)
         if isinstance(node, index | special_index):
             return fill(f"%s[{_key(node)}]", f"{{%s}}_{{{_key(node)}}}", first, inner=ATOM)
-        if isinstance(node, Power):
+        if isinstance(node, cp.Power):
             power = self._piece(node.p)
             template = "%s²%.0s" if number(node.p) == 2 else "√%s%.0s" if number(node.p) == 0.5 else "%s^%s"
             return fill(template, "{%s}^{%s}", first, power, inner=ATOM, level=POWER)
@@ -125,14 +123,14 @@ class Printer:
         divisor = parts.pop() if isinstance(node, cp.quad_over_lin) else numeral(1)
         if getattr(node, "axis", None) is None and (whole := _norm(node, first)) is not None:
             return quotient(whole, divisor)
-        if isinstance(node, HuberAtom):
+        if isinstance(node, cp.HuberAtom):
             parts.append(self._piece(node.M))
         if getattr(node, "k", 0):
             parts.append(numeral(node.k))
         if getattr(node, "axis", None) is not None:
             parts.append(Piece(f"axis={node.axis}", rf"\mathrm{{axis}}={node.axis}"))
         name = type(node).__name__.removesuffix("Approx")
-        name = f"norm{float(node.p):g}" if isinstance(node, Pnorm) else _NAMES.get(name, name.lower())
+        name = f"norm{float(node.p):g}" if isinstance(node, cp.Pnorm) else _NAMES.get(name, name.lower())
         return quotient(call(name, parts), divisor)
 
     def _entrywise_product(self, node: Any) -> Piece:
@@ -149,7 +147,7 @@ class Printer:
         return product(self._row(a) if a.ndim == 1 else self._factor(a), self._factor(b))
 
     def _row(self, vector: Any) -> Piece:
-        if type(vector) is MulExpression and vector.args[0].ndim == 1:
+        if type(vector) is cp.MulExpression and vector.args[0].ndim == 1:
             return product(self._row(vector.args[0]), self._factor(vector.args[1]))
         return self._factor(vector).transposed() if vector.size > 1 else self._factor(vector)
 
@@ -185,15 +183,15 @@ def _only_relabels(node: Any) -> bool:
     """Whether the node has the entries of its argument, as a scalar or in one column."""
     if isinstance(node, cp.reshape):
         return bool(node.size == max(node.args[0].shape, default=1) == (*node.shape, 1)[0])
-    return isinstance(node, Sum | index | cp.transpose) and node.args[0].size == 1
+    return isinstance(node, cp.Sum | index | cp.transpose) and node.args[0].size == 1
 
 
 def _norm(node: Any, inner: Piece) -> Piece | None:
     if isinstance(node, cp.quad_over_lin):
         return fill("‖%s‖²", r"\left\|%s\right\|^2", inner, level=POWER)
-    if not isinstance(node, Pnorm | cp.norm1 | cp.norm_inf):
+    if not isinstance(node, cp.Pnorm | cp.norm1 | cp.norm_inf):
         return None
-    p = numeral(float(node.p) if isinstance(node, Pnorm) else 1 if isinstance(node, cp.norm1) else np.inf)
+    p = numeral(float(node.p) if isinstance(node, cp.Pnorm) else 1 if isinstance(node, cp.norm1) else np.inf)
     order = p.within(SUM).text
     text = {"1": "₁", "2": "₂", "∞": "∞"}.get(order, f"_{order}")
     return fill(f"‖%s‖{text}%.0s", r"\left\|%s\right\|_{%s}", inner, p)

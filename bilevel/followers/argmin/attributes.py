@@ -5,7 +5,6 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.constraints import PSD
 
 from bilevel.arrays import Array
 from bilevel.expressions.regions import attribute_box
@@ -35,7 +34,7 @@ def attribute_constraints(variable: cp.Variable) -> Iterator[tuple[cp.Constraint
     elif variable.size > 1 and any(attributes[name] for name in ("symmetric", "PSD", "NSD")):
         yield variable == variable.T, None
     if attributes["PSD"] or attributes["NSD"]:
-        yield PSD(variable if attributes["PSD"] else -variable), None
+        yield cp.PSD(variable if attributes["PSD"] else -variable), None
 
 
 def box_constraints(variable: cp.Variable, lower: Any, upper: Any) -> Iterator[cp.Constraint]:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import cvxpy as cp
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.wraps import symmetric_wrap
 
 from bilevel.arrays import Array, Point
+from bilevel.expressions.atoms import symmetric_wrap
 from bilevel.expressions.convexity.spellings import simplify
 from bilevel.expressions.derivatives.symbolic import part_of
 from bilevel.expressions.nodes import is_entry
@@ -86,7 +85,7 @@ def kkt_system(
             name, slack, multiplier, write(slack), write(multiplier), block.width, None, block.source
         )
     for block in cones:
-        product = AddExpression(block.products())
+        product = cp.AddExpression(block.products())
         equalities.append(Equation(write(product == 0), product))
     everything = (*leaves, *program.epigraphs.added, *program.multipliers)
     preamble["where"] = (
@@ -123,10 +122,10 @@ def _partials(program: Program) -> Iterator[tuple[cp.Expression, cp.Expression]]
 
 def _in_order(gradient: cp.Expression, multipliers: Sequence[cp.Variable]) -> cp.Expression:
     """Put the objective's terms first, and then each constraint's, as they come in the Lagrangian."""
-    if not isinstance(gradient, AddExpression):
+    if not isinstance(gradient, cp.AddExpression):
         return gradient
     rank = {multiplier: k for k, multiplier in enumerate(multipliers)}
-    return AddExpression(
+    return cp.AddExpression(
         sorted(gradient.args, key=lambda term: max((rank.get(v, -1) for v in term.variables()), default=-1))
     )
 

@@ -8,12 +8,10 @@ from typing import Literal
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.unary_operators import NegExpression
-from cvxpy.constraints import PSD, SOC, Equality, Inequality
 
 from bilevel.arrays import Array
 from bilevel.errors import ModelError
+from bilevel.expressions.atoms import Equality, Inequality, NegExpression
 from bilevel.expressions.convexity.degrees import degree
 from bilevel.expressions.convexity.epigraphs import Epigraphs, cone_under, domain_edges
 from bilevel.expressions.convexity.restriction import Restriction
@@ -119,7 +117,7 @@ class Program:
         terms = [
             term if block.kind == "zero" else -term for block in self.blocks for term in block.products()
         ]
-        return AddExpression([self.objective, *terms])
+        return cp.AddExpression([self.objective, *terms])
 
     @cached_property
     def restriction(self) -> Restriction:
@@ -137,7 +135,7 @@ class Program:
         """Return the block as a DCP constraint on the `restriction`'s stand-ins, at the leader's point."""
         slacks = [self.restriction.at(self.restriction.concave(slack), point) for slack in block.slacks]
         if block.kind == "soc":
-            return SOC(*slacks, axis=block.smooth.axis)
+            return cp.SOC(*slacks, axis=block.smooth.axis)
         (slack,) = slacks
         return -slack == 0 if block.kind == "zero" else slack >= 0 if block.kind == "nonneg" else slack >> 0
 
@@ -180,9 +178,9 @@ class Program:
 
     def _block(self, constraint: cp.Constraint) -> Block:
         kind: Kind
-        if isinstance(constraint, SOC):
+        if isinstance(constraint, cp.SOC):
             kind, letters, slacks = "soc", "λμ", tuple(constraint.args)
-        elif isinstance(constraint, PSD):
+        elif isinstance(constraint, cp.PSD):
             kind, letters, slacks = "psd", "Z", ((constraint.expr + constraint.expr.T) / 2,)
         else:
             expression, is_equality = read_relation(constraint)  # type: ignore[misc]

@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.binary_operators import MulExpression
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bilevel.arrays import Array, Point, flatten
@@ -71,12 +69,12 @@ def _candidates(nodes: list[cp.Expression], inputs: set[cp.Variable]) -> Iterato
     given = [e for e in nodes if e.ndim == 2 and set(e.variables()) <= inputs and e.is_affine()]
     whole = sorted((e for e in given if set(e.variables()) == inputs), key=lambda e: -e.size)
     known = {id(matrix) for matrix in given}
-    products = [e for e in nodes if type(e) is MulExpression and id(e) not in known]
+    products = [e for e in nodes if type(e) is cp.MulExpression and id(e) not in known]
     factors = list({id(e.args[0]): e.args[0] for e in products if id(e.args[0]) in known}.values())
     if len(factors) > 1 and len({factor.shape[1] for factor in factors}) == 1:
         yield _Features(cp.vstack(factors), factors)
         if len({factor.shape for factor in factors}) == 1:
-            yield _Features(AddExpression(factors), factors[:1])
+            yield _Features(cp.AddExpression(factors), factors[:1])
     yield from (_Features(matrix, [matrix]) for matrix in whole)
 
 

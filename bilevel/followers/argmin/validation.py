@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cvxpy as cp
-from cvxpy.atoms.atom import Atom
-from cvxpy.constraints import PSD, SOC
 
 from bilevel.errors import ModelError
+from bilevel.expressions.atoms import Atom
 from bilevel.expressions.convexity.degrees import multiplies, sign_of
 from bilevel.expressions.convexity.restriction import Restriction
 from bilevel.expressions.convexity.spellings import simplify
@@ -35,7 +34,7 @@ def read_constraints(items: Any) -> list[cp.Constraint]:
                 "cvxpy expressions with <=, >= or ==. Another follower goes in the constraint list of the "
                 "Problem."
             )
-        elif read_relation(item) is None and not isinstance(item, SOC | PSD):
+        elif read_relation(item) is None and not isinstance(item, cp.SOC | cp.PSD):
             raise ModelError(
                 f"A follower cannot have the constraint {_text(item)}. Use <=, >=, ==, cp.SOC or >>, with "
                 "atoms such as cp.exp and cp.power in place of other cones. Discrete choices are the "
