@@ -1,0 +1,198 @@
+"""How a least-squares fit moves when rows are dropped, added, reweighted or relabelled.
+
+In whitened coordinates φ the Hessian is I and row i is uᵢ. A change of some rows adds Σ gᵢuᵢ to the gradient
+and Σ hᵢuᵢuᵢᵀ to the Hessian, so the fit moves by
+
+    φ = -(I + Σ hᵢuᵢuᵢᵀ)⁻¹ Σ gᵢuᵢ = -Uᵀ(I + diag(h) UUᵀ)⁻¹ g.
+
+That is exact for least squares, where dropping a row of weight w and residual y - f has g = w (y - f) and
+h = -w. With the weights s ℓ″ of another loss it is one Newton step (Pregibon, 1981).
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.fixed_effects import Effect, FixedEffects
+from bilevel.followers.learners.inverse import RANK_TOLERANCE, invert_hessian
+
+#: Above this condition number the whitening is repeated, since one pass squares it.
+_WELL_CONDITIONED = 100.0
+#: A function is undetermined if more than this share of its terms is left along a free direction.
+_ESTIMABLE = 1e-7
+#: A change that leaves less than this share of some direction's curvature has lost too many digits.
+_LEAST_PIVOT = 1e-5
+#: Added to I, so that a set of rows may take a parameter of its own with it.
+_DAMPING = 1e-10
+#: The rows of one batch of sets.
+_BATCH_ROWS = 1 << 15
+
+
+class RowChanges(NamedTuple):
+    """What each of `count` units does to the rows. Each array has one entry for each row of each unit.
+
+    Attributes:
+        units: The entry's unit, in rising order.
+        rows: Its row.
+        gradients, weights: The changes g of the row's weighted ℓ′, and h of its weighted ℓ″.
+    """
+
+    count: int
+    units: Array
+    rows: Array
+    gradients: Array
+    weights: Array
+
+    @classmethod
+    def toggling(cls, units: Array, weights: Array, residuals: Array) -> "RowChanges":
+        """Return the least-squares changes by which row i, of unit `units[i]`, gains the weight `weights[i]`.
+
+        A negative weight drops the row, and a unit of -1 leaves it alone.
+        """
+        rows = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
+        return cls(int(units.max()) + 1, units[rows], rows, -(weights * residuals)[rows], weights[rows])
+
+    def batches(self) -> Iterator[tuple[Array, Array]]:
+        """Yield B units with k rows each, and their entries, shape (B, k)."""
+        sizes = np.bincount(self.units, minlength=self.count)
+        first = np.cumsum(sizes) - sizes
+        for size in np.unique(sizes[sizes > 0]):
+            units = np.flatnonzero(sizes == size)
+            for part in np.array_split(units, min(1 + len(units) * size // _BATCH_ROWS, len(units))):
+                yield part, first[part, None] + np.arange(size)
+
+
+class Influence:
+    """The Hessian H = Σ wᵢxᵢxᵢᵀ + ridge I of a weighted least-squares problem, whitened.
+
+    The coefficients θ are those of X, followed by a free intercept if there is one. Fixed `effects` are
+    partialled out, and take the place of an intercept.
+
+    Attributes:
+        basis: θ moves by `basis @ φ`, and H⁻¹ = basis basisᵀ; shape (p, rank).
+        rows: The rows uᵢ, so that the scores move by `rows @ φ`; shape (n, rank).
+        null: As columns, the directions of θ that the rows leave free.
+        condition: About the factor by which whitening magnifies the rounding of X.
+    """
+
+    def __init__(
+        self,
+        X: Array,
+        weights: Array,
+        *,
+        intercept: bool = False,
+        ridge: float = 0.0,
+        effects: Sequence[Effect] = (),
+    ) -> None:
+        self.weights, self._ridge, self._columns = weights, ridge, X.shape[1]
+        self._effects = FixedEffects(effects, weights) if effects else None
+        design = Design(self.residualise(X), intercept)
+        root, null = invert_hessian(design, weights, ridge)
+        Z = design.rows()
+        self.rows, self.basis, self.null = Z @ root, _outer(design, root), _outer(design, null)
+        self._null_terms = np.abs(self.null)
+        if intercept:
+            self._null_terms[-1] = np.abs(null[-1]) + np.abs(design.centre) @ np.abs(null[:-1])
+        lengths = np.sqrt(np.einsum("i,ij,ij->j", weights, Z, Z))
+        self.condition = float(np.max(np.abs(root) * lengths[:, None], initial=1.0))
+        if self.condition > _WELL_CONDITIONED:
+            values, vectors = np.linalg.eigh(self.hessian(weights))
+            turn = vectors / np.sqrt(np.maximum(values, RANK_TOLERANCE))
+            self.rows, self.basis = self.rows @ turn, self.basis @ turn
+
+    @property
+    def rank(self) -> int:
+        """The number of directions of θ that the rows determine."""
+        return self.basis.shape[1]
+
+    @property
+    def absorbed_rank(self) -> int | None:
+        """The same for the fixed effects; None if those outside the largest have over 1000 parameters."""
+        return 0 if self._effects is None else self._effects.rank
+
+    @cached_property
+    def leverages(self) -> Array:
+        """xᵢᵀH⁻¹xᵢ with the fixed effects, shape (n,). Times `weights`, it is the hat matrix's diagonal."""
+        own = np.einsum("ij,ij->i", self.rows, self.rows)
+        return own if self._effects is None else own + self._effects.leverages()
+
+    def determines(self, contrasts: Array) -> Array:
+        """Say for a contrast c, shape (p,), or for each row of several, whether the rows determine c·θ."""
+        return np.all(np.abs(contrasts @ self.null) <= _ESTIMABLE * np.abs(contrasts) @ self._null_terms, -1)
+
+    def hessian(self, weights: Array) -> Array:
+        """Return the Hessian in φ under other nonnegative weights, with the fixed effects held."""
+        scaled, penalised = self.rows * np.sqrt(weights)[:, None], self.basis[: self._columns]
+        return scaled.T @ scaled + self._ridge * penalised.T @ penalised
+
+    def residualise(self, values: Array) -> Array:
+        """Partial the fixed effects out of a column, or out of each column of a matrix."""
+        if self._effects is None:
+            return values
+        if values.ndim > 1:
+            return np.array([self.residualise(column) for column in values.T]).reshape(values.shape[::-1]).T
+        left = self._effects.residualise(values)
+        # What rounding leaves of a column that the effects explain must not be scaled up into a regressor.
+        return left * (self.weights @ left**2 > (RANK_TOLERANCE / 100) ** 2 * (self.weights @ values**2))
+
+    def fit(self, y: Array) -> tuple[Array, Array]:
+        """Return the θ that minimises Σ wᵢ(yᵢ - fᵢ)² + ridge |w|², and the residuals y - f of all rows."""
+        y, penalised, phi = self.residualise(y), self.basis[: self._columns], np.zeros(self.rank)
+        for _ in range(2):  # The second Newton step restores the digits of a response far from 0.
+            residuals = y - self.rows @ phi
+            phi += self.rows.T @ (self.weights * residuals) - self._ridge * penalised.T @ (penalised @ phi)
+        return self.basis @ phi, y - self.rows @ phi
+
+    def along(self, contrast: Array) -> Array:
+        """Return xᵢᵀH⁻¹c, shape (n,): c·θ has the derivative wᵢ times this in yᵢ."""
+        return self.rows @ (contrast @ self.basis)
+
+    def steps(self, rows: Array, gradients: Array, weights: Array, *, strict: bool = False) -> Array:
+        """Return the change in θ, shape (B, p), after each of B changes of k rows, given as shape (B, k).
+
+        A change that frees a direction of θ leaves that direction alone, or gives NaN if `strict`.
+        """
+        U = self.rows[rows]
+        if self._effects is not None:
+            U = np.concatenate([U, self._effects.whitened(rows)], axis=2)
+        (_, size, width), Ut = U.shape, U.swapaxes(1, 2)
+        solve = solve_batch if strict else _solve_damped
+        if size <= width:
+            shares = solve(np.eye(size) + weights[..., None] * (U @ Ut), gradients)
+            phi = np.einsum("bk,bkp->bp", shares, U)
+        else:
+            phi = solve(np.eye(width) + Ut @ (weights[..., None] * U), np.einsum("bk,bkp->bp", gradients, U))
+        return -phi[:, : self.rank] @ self.basis.T
+
+    def unit_steps(self, changes: RowChanges, *, strict: bool = False) -> Array:
+        """Return the change in θ after each unit's change alone, shape (count, p)."""
+        steps = np.zeros((changes.count, len(self.basis)))
+        for units, entries in changes.batches():
+            rows, gradients, weights = (part[entries] for part in changes[2:])
+            steps[units] = self.steps(rows, gradients, weights, strict=strict)
+        return steps
+
+
+def solve_batch(matrices: Array, vectors: Array) -> Array:
+    """Solve B small systems near I by elimination, each step across the batch; NaN after a small pivot."""
+    system = np.ascontiguousarray(np.concatenate([matrices, vectors[..., None]], axis=2).transpose(1, 2, 0))
+    for k in range(len(system)):
+        system[k, k + 1 :] /= np.where(system[k, k] > _LEAST_PIVOT, system[k, k], np.nan)
+        system[k + 1 :, k + 1 :] -= system[k + 1 :, k, None] * system[k, k + 1 :]
+    for k in range(len(system) - 1, 0, -1):
+        system[:k, -1] -= system[:k, k] * system[k, -1]
+    return system[:, -1].T
+
+
+def _solve_damped(matrices: Array, vectors: Array) -> Array:
+    return np.linalg.solve(matrices + _DAMPING * np.eye(vectors.shape[1]), vectors[..., None])[..., 0]
+
+
+def _outer(design: Design, directions: Array) -> Array:
+    """Take columns from the design's centred coordinates to those of θ."""
+    w, b = design.to_outer(directions)
+    return np.vstack([w, b]) if design.fit_intercept else w
