@@ -1,0 +1,120 @@
+"""Solve a cone program: scale it, call the solver, and keep only the claims whose evidence checks."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.solvers import evidence
+from bilevel.solvers.backends import call
+from bilevel.solvers.cone_program import ConeProgram, Outcome, Verdict
+from bilevel.solvers.scaling import scaling_for
+from bilevel.solvers.tolerances import ACCURACY, CLOSED_GAP, REDUCED_ACCURACY
+
+#: How often a program is scaled again at its rough solution.
+_RESCALINGS = 2
+#: An entry of a rough solution under this share of the largest may stand for 0, and gives no unit.
+_SIGNIFICANT = 1e-5
+
+
+def solve_cone_program(
+    program: ConeProgram,
+    solver: str = "CLARABEL",
+    seconds: float | None = None,
+    *,
+    prove: bool = False,
+    accuracy: float = ACCURACY,
+    iterations: int | None = None,
+    warm: Array | None = None,
+) -> Outcome:
+    """Solve. "infeasible" and "unbounded" come only with evidence that checks; without it, "failed".
+
+    Args:
+        prove: Also find a checked lower bound, and solve again in better units until it meets the value.
+        iterations, warm: For OSQP, the most iterations, and the multipliers of a similar program.
+
+    Raises:
+        MethodError: The solver does not take this class of problem.
+    """
+    if not all(np.isfinite(part).all() for part in (program.P.data, program.q, program.A.data, program.b)):
+        return Outcome(Verdict.FAILED, reason="the program's data are not finite")
+    deadline = time.perf_counter() + (np.inf if seconds is None else seconds)
+    best, near, bound = None, None, -np.inf
+    for _ in range(1 + _RESCALINGS):
+        scaling = scaling_for(program, near)
+        scaled = scaling.apply(program)
+        start = None if warm is None or len(warm) != len(program.b) else scaling.scaled_multipliers(warm)
+        found = _checked(scaled, solver, deadline, accuracy, iterations, start)
+        x, z = found.x, found.z
+        outcome = replace(
+            found,
+            x=None if x is None else scaling.columns * x,
+            z=None if z is None else scaling.multipliers(z),
+        )
+        if found.status in (Verdict.INFEASIBLE, Verdict.UNBOUNDED):
+            return outcome
+        if x is None or z is None or found.status == Verdict.LIMIT:
+            break
+        if found.is_solved:
+            value = program.value(scaling.columns * x)
+            if prove:
+                bound = max(bound, program.offset + scaling.unit * evidence.dual_bound(scaled, x, z))
+            if best is None or abs(value - bound) < abs(best.value - bound) or bound == -np.inf:
+                resolution = best.resolution if best else 10 * accuracy * scaling.unit
+                best = replace(outcome, value=value, resolution=resolution)
+            if not prove or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
+                break
+        if not (np.isfinite(x).all() and x.any()):
+            break
+        near = scaling.columns * np.where(np.abs(x) > _SIGNIFICANT * np.max(np.abs(x)), x, 0.0)
+    if best is None:
+        return Outcome(found.status, reason=found.reason)
+    reason = f"{solver}'s dual point failed its check" if prove and bound == -np.inf else best.reason
+    return replace(best, bound=float(bound), reason=reason)
+
+
+def _checked(
+    program: ConeProgram,
+    solver: str,
+    deadline: float,
+    accuracy: float,
+    iterations: int | None = None,
+    warm: Array | None = None,
+) -> Outcome:
+    """Solve a scaled program, and check a claim that it is infeasible or unbounded."""
+
+    def run(name: str, asked: ConeProgram, tolerance: float = accuracy) -> Outcome:
+        if (seconds := deadline - time.perf_counter()) <= 0:
+            return Outcome(Verdict.LIMIT, reason="the time ran out")
+        return call(name, asked, tolerance, seconds, iterations, warm)
+
+    found = run(solver, program)
+    if solver == "CLARABEL" and found.status == Verdict.FAILED and accuracy < REDUCED_ACCURACY:
+        found = run(solver, program, REDUCED_ACCURACY)
+    if found.status in (Verdict.SOLVED, Verdict.LIMIT):
+        return found
+    if (certificate := _farkas(program, found)) is not None:
+        return Outcome(Verdict.INFEASIBLE, z=certificate)
+    # The constraints alone: a ray proves nothing without a point, and an objective can obscure a conflict.
+    bare = run("CLARABEL", program.without_objective())
+    if (certificate := _farkas(program, bare)) is not None:
+        return Outcome(Verdict.INFEASIBLE, z=certificate)
+    if found.status == Verdict.FAILED:
+        return found
+    if bare.status == Verdict.LIMIT:
+        return bare
+    claim = found.status
+    if found.x is None:
+        found = run("CLARABEL", program)
+    if found.status == Verdict.UNBOUNDED and found.x is not None and bare.is_solved and bare.x is not None:
+        ray = evidence.improving_ray(program, found.x)
+        if ray is not None and evidence.feasible_point(program, bare.x) is not None:
+            return Outcome(Verdict.UNBOUNDED, x=ray)
+    reason = f"{solver} called the program {claim}, but its evidence failed the check"
+    return Outcome(Verdict.FAILED, *((bare.x, bare.z) if bare.is_solved else ()), reason=reason)
+
+
+def _farkas(program: ConeProgram, found: Outcome) -> Array | None:
+    is_claimed = found.status == Verdict.INFEASIBLE and found.z is not None
+    return evidence.farkas_certificate(program, np.asarray(found.z)) if is_claimed else None

@@ -1,0 +1,114 @@
+r"""Check what a solver claims about a cone program, with no solver.
+
+Each kind of evidence is a vector in a cone that solves linear equations M v = c:
+
+    a bound:      P x + Aᵀz = -q,  z ∈ K*.   Then no feasible point is below -½ xᵀP x - bᵀz.
+    infeasible:   Aᵀz = 0,  z ∈ K*,  and bᵀz < 0 (Farkas).
+    a point:      A x + s = b,  s ∈ K.
+    a ray:        P d = 0,  A d + s = 0,  s ∈ K,  and qᵀd < 0.
+
+The vector is put in its cone exactly. It passes if |M v - c| ≤ ε (|M| |v| + |c|) in every row, for then it
+is exact for data that differ by the share ε in each entry (Oettli and Prager, 1964). No choice of units
+changes that test, and no small coefficient can hide behind a large one.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import lsqr
+
+from bilevel.arrays import Array
+from bilevel.solvers.cone_program import ConeProgram
+from bilevel.solvers.cones import Cones
+from bilevel.solvers.tolerances import BACKWARD_ERROR, CURVED_BACKWARD_ERROR
+
+#: An interior-point solver never returns 0. Entries under each share of the largest are tried as 0 in turn.
+_ZERO_SHARES = (1e-9, 1e-6, 0.0)
+_CORRECTIONS = 4
+#: An entry that a correction shrinks to this share of its size is on its way to 0.
+_COLLAPSE = 1e-3
+
+
+def dual_bound(program: ConeProgram, x: Array, z: Array) -> float:
+    """Return the lower bound on the optimum that a dual point near (x, z) proves, or -inf."""
+    P, q, A, b, n = program.P, program.q, program.A, program.b, len(x)
+    tolerance = BACKWARD_ERROR if program.cones.is_polyhedral else CURVED_BACKWARD_ERROR
+    equations = sp.hstack([P, sp.csr_array(A.T)], format="csr")
+    for v in _solutions(equations, -q, np.concatenate([x, z]), program.cones, True, tolerance):
+        curvature, z = v[:n] @ (P @ v[:n]) / 2, v[n:]
+        residual = np.abs(equations @ v + q) @ np.abs(x)
+        rounding = BACKWARD_ERROR * (np.abs(v[:n]) @ (abs(P) @ np.abs(v[:n])) + np.abs(b) @ np.abs(z))
+        return float(program.offset - curvature - b @ z - residual - rounding)
+    return -np.inf
+
+
+def farkas_certificate(program: ConeProgram, z: Array) -> Array | None:
+    """Return a vector near `z` which proves that the constraints conflict, or None."""
+    equations, zero = sp.csr_array(program.A.T), np.zeros(len(program.q))
+    candidates = _solutions(equations, zero, z, program.cones, True, BACKWARD_ERROR)
+    return _first(candidates, lambda v: _is_negative(program.b, v))
+
+
+def feasible_point(program: ConeProgram, x: Array) -> Array | None:
+    """Return a point near `x` that meets the constraints, or None."""
+    start = np.concatenate([x, program.b - program.A @ x])
+    found = next(
+        _solutions(_with_slacks(program), program.b, start, program.cones, False, BACKWARD_ERROR), None
+    )
+    return None if found is None else found[: len(x)]
+
+
+def improving_ray(program: ConeProgram, d: Array) -> Array | None:
+    """Return a direction near `d` in which any feasible point can go on for ever and gain, or None."""
+    m, n = program.A.shape
+    equations = sp.vstack([sp.hstack([program.P, sp.csr_array((n, m))]), _with_slacks(program)], format="csr")
+    start = np.concatenate([d, -(program.A @ d)])
+    candidates = _solutions(equations, np.zeros(n + m), start, program.cones, False, BACKWARD_ERROR)
+    found = _first(candidates, lambda v: _is_negative(program.q, v[:n]))
+    return None if found is None else found[:n]
+
+
+def _with_slacks(program: ConeProgram) -> sp.csr_array:
+    return sp.hstack([program.A, sp.eye_array(len(program.b), format="csr")], format="csr")
+
+
+def _first(candidates: Iterator[Array], passes: Callable[[Array], bool]) -> Array | None:
+    return next(filter(passes, candidates), None)
+
+
+def _is_negative(data: Array, v: Array) -> bool:
+    """Whether data·v < 0 by more than a change of the data by the backward error could undo."""
+    return bool(data @ v < -1e3 * BACKWARD_ERROR * (np.abs(data) @ np.abs(v)))
+
+
+def _solutions(
+    equations: sp.csr_array, rhs: Array, start: Array, cones: Cones, dual: bool, tolerance: float
+) -> Iterator[Array]:
+    """Yield vectors near `start` that pass the test. The last entries are in the cones, the others free.
+
+    A solver's vector seldom passes as it is. Each entry is therefore moved in proportion to its size, by the
+    least squares that solve the equations. That is only a search: the test alone decides.
+    """
+    if not np.isfinite(start).all():
+        return
+    free, magnitudes = len(start) - len(cones.owner), abs(equations)
+
+    def in_cones(v: Array) -> Array:
+        return np.concatenate([v[:free], cones.nearby(v[free:], dual=dual)])
+
+    def sizes(v: Array) -> Array:
+        return np.concatenate([np.abs(v[:free]), cones.largest(np.abs(v[free:]))])
+
+    start = in_cones(start)
+    for share in _ZERO_SHARES:
+        v = np.where(sizes(start) > share * np.max(np.abs(start), initial=0.0), start, 0.0)
+        for _ in range(_CORRECTIONS + 1):
+            residual, terms = rhs - equations @ v, magnitudes @ np.abs(v) + np.abs(rhs)
+            if np.all(np.abs(residual) <= tolerance * terms):
+                yield v
+                break
+            size, terms = sizes(v), np.where(terms > 0, terms, 1.0)
+            relative = sp.diags_array(1 / terms) @ equations @ sp.diags_array(size)
+            v = in_cones(v + size * lsqr(relative, residual / terms, atol=1e-9, btol=1e-9, iter_lim=200)[0])
+            v[sizes(v) < _COLLAPSE * size] = 0.0

@@ -1,0 +1,166 @@
+r"""One scaling for every solver, after which a program is the same in whatever units it was written.
+
+Following Curtis and Reid (1972), the logarithms of the factors are fitted by least squares so that
+
+    log|a_ij| + r_i + c_j ≈ 0.
+
+A change of units only shifts r and c, and leaves the scaled entries as they were. Scaling by norms, as
+solvers do inside, lacks that property.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import cg
+
+from bilevel.arrays import Array
+from bilevel.solvers.cone_program import ConeProgram
+from bilevel.solvers.cones import Cones
+
+#: An entry that stays more than this many powers of two from 1 counts less and less in the fit.
+_OUTLIER = 3.0
+_REWEIGHTINGS = 3
+#: The weight of a constant that the origin satisfies. It may be a loose bound, which says little about units.
+_SLACK_WEIGHT = 1e-4
+
+
+def fit_exponents(design: sp.csr_array, magnitudes: Array, weights: Array | float = 1.0) -> Array:
+    """Return e for which `log2(magnitudes) + design @ e` is near 0, with outliers discounted.
+
+    Row k of `design` says which factors multiply entry k, and to what power. Outliers are such entries as a
+    bound of 1e9, or a coefficient that is rounding error.
+    """
+    logs, exponents = np.log2(magnitudes), np.zeros(design.shape[1])
+    transposed, trust = sp.csr_array(design.T), np.ones(len(logs))
+    for _ in range(_REWEIGHTINGS):
+        weighted = transposed.copy()
+        weighted.data *= (weights * trust)[weighted.indices]
+        normal = weighted @ design
+        diagonal = normal.diagonal()
+        jacobi = sp.diags_array(1 / np.where(diagonal > 0, diagonal, 1.0))
+        exponents = cg(normal, -(weighted @ logs), exponents, rtol=1e-9, atol=1e-9, maxiter=200, M=jacobi)[0]
+        misfit = (design @ exponents + logs) / _OUTLIER
+        if np.all(np.abs(misfit) <= 1):
+            break
+        trust = 1 / (1 + misfit**2)
+    return exponents
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """The substitution x = columns · x', with the objective divided by `unit` and the rows multiplied.
+
+    Attributes:
+        rows: Factors that map each cone onto itself.
+        rotated: The first rows of the cones (u + v, u - v, w), which mean ‖w‖² ≤ 4uv. The first two factors
+            of such a cone apply to u and v. cvxpy writes x² ≤ t so, with a v of 1 in any units.
+    """
+
+    rows: Array
+    columns: Array
+    unit: float
+    rotated: Array
+
+    def apply(self, program: ConeProgram) -> ConeProgram:
+        """Return the scaled program. Its objective leaves out the offset."""
+        A = _times(self.rows, _sum_and_difference(program.A, self.rotated), self.columns)
+        b = self.rows * _sum_and_difference(program.b, self.rotated)
+        return ConeProgram(
+            _times(self.columns / self.unit, program.P, self.columns),
+            program.q * self.columns / self.unit,
+            _sum_and_difference(A, self.rotated),
+            _sum_and_difference(b, self.rotated),
+            program.cones,
+        )
+
+    def multipliers(self, scaled: Array) -> Array:
+        """Return the original program's multipliers."""
+        rotated = self.rotated
+        return self.unit * _sum_and_difference(self.rows * _sum_and_difference(scaled, rotated), rotated)
+
+    def scaled_multipliers(self, z: Array) -> Array:
+        """Invert `multipliers`."""
+        return replace(self, rows=1 / self.rows, unit=1 / self.unit).multipliers(z)
+
+
+def scaling_for(program: ConeProgram, near: Array | None = None) -> Scaling:
+    """Return the scaling that brings the entries, and the likely solution, near 1.
+
+    `near` is a rough solution. Its size then replaces the guess that the constants give.
+    """
+    cones, rotated = program.cones, _rotated_cones(program)
+    A, b = _sum_and_difference(program.A, rotated), _sum_and_difference(program.b, rotated)
+    (m, n), entries, curvature = A.shape, A.tocoo(), program.P.diagonal()
+    is_binding = (cones.nearby(program.b) != program.b) | (np.arange(m) >= cones.zero + cones.nonneg)
+    # Each part lists entries: the factors that multiply them, with m + n for the objective's; size; weight.
+    every_row, every_column, objective, nothing = np.arange(m), m + np.arange(n), m + n, m + n + 1
+    parts = [
+        (entries.row, m + entries.col, nothing, entries.data, 1.0),
+        (every_row, nothing, nothing, b, np.where(is_binding & (near is None), 1.0, _SLACK_WEIGHT)),
+        (objective, every_column, nothing, program.q, 1.0),
+        (objective, every_column, every_column, curvature, 1.0),
+    ]
+    if near is not None:
+        parts.append((every_column, nothing, nothing, np.divide(1, near, np.zeros(n), where=near != 0), 1e2))
+    table = np.concatenate([np.stack(np.broadcast_arrays(*part), axis=1) for part in parts])
+    table = table[table[:, 3] != 0]
+    places, count = table[:, :3].astype(np.intp).ravel(), len(table)
+    design = sp.csr_array((np.ones(3 * count), places, 3 * np.arange(count + 1)), shape=(count, m + n + 2))
+    ties = _ties(cones, rotated, n)
+    factors = np.exp2(ties @ fit_exponents(design @ ties, np.abs(table[:, 3]), table[:, 4]))
+    rows, columns = factors[:m], factors[m:objective]
+    # Solvers measure residuals against the largest constant, so no row may stay far above the others.
+    largest = np.abs(rows * b)
+    np.maximum.at(largest, entries.row, np.abs(rows[entries.row] * entries.data * columns[entries.col]))
+    largest = cones.largest(largest)
+    x = columns if near is None else np.abs(near)
+    costs = np.abs(program.q) * x + curvature * x**2
+    unit = float(np.max(costs, initial=0.0)) or 1 / factors[objective]
+    return Scaling(rows / np.where(largest > 0, largest, 1.0), columns, unit, rotated)
+
+
+def _rotated_cones(program: ConeProgram) -> Array:
+    firsts = [rows[:, 0] for _, rows in program.cones.groups("second_order") if rows.shape[1] > 2]
+    if not firsts:
+        return np.zeros(0, dtype=int)
+    first = np.concatenate(firsts)
+    top, second = abs(program.A[first]), abs(program.A[first + 1])
+    return first[(top.sum(axis=1) > 0) & (abs(top - second).sum(axis=1) == 0)]
+
+
+def _ties(cones: Cones, rotated: Array, columns: int) -> sp.csr_array:
+    """Map free exponents to those of the rows, the columns and the objective, so that cones stay cones."""
+    m = len(cones.owner)
+    size = m + columns + 1
+    first = np.concatenate([np.searchsorted(cones.owner, cones.owner), np.arange(m, size)])
+    own, shares = np.ones(size), []
+    first[rotated + 1] = rotated + 1
+    rest = np.flatnonzero(np.isin(first, rotated) & (first != np.arange(size)))
+    own[rest] = 0.5
+    shares.append((rest, first[rest] + 1, own[rest]))
+    for places, rows in cones.groups("power"):
+        first[rows], own[rows[:, -1]] = rows, 0.0
+        alpha = np.array([cones.power[k] for k in places])
+        shares.append((np.repeat(rows[:, -1], alpha.shape[1]), rows[:, :-1].ravel(), alpha.ravel()))
+    targets, sources, weights = map(np.concatenate, zip((np.arange(size), first, own), *shares, strict=True))
+    return sp.csr_array((weights, (targets, sources)), shape=(size + 1, size))
+
+
+def _sum_and_difference(rows: Array, first: Array) -> Array:
+    """Replace rows i and i + 1 by their sum and difference over √2, for i in `first`. It undoes itself."""
+    if not len(first):
+        return rows
+    size, root = rows.shape[0], np.sqrt(0.5)
+    diagonal, beside = np.ones(size), np.zeros(size - 1)
+    diagonal[first], diagonal[first + 1], beside[first] = 1.0, -1.0, 1.0
+    scale = np.ones(size)
+    scale[first] = scale[first + 1] = root
+    # Adding before multiplying keeps the cancellation in (t + 1) - (t - 1) exact.
+    mixed = sp.diags_array([beside, diagonal, beside], offsets=[-1, 0, 1], format="csr") @ rows
+    return sp.diags_array(scale, format="csr") @ mixed
+
+
+def _times(rows: Array, matrix: sp.csr_array, columns: Array) -> sp.csr_array:
+    data = np.repeat(rows, np.diff(matrix.indptr)) * matrix.data * columns[matrix.indices]
+    return sp.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
