@@ -1,7 +1,6 @@
 """Solve a problem script, and print the checked result."""
 
 import argparse
-import ast
 import contextlib
 import json
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bilevel.cli.values import literal
 from bilevel.errors import InputError
 from bilevel.problem import Problem
 from bilevel.result import Result, Status
@@ -76,10 +76,7 @@ def _assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
+    return name, literal(value)
 
 
 def _changes(problem: Problem, result: Result, seed: int) -> list[str]:

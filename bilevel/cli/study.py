@@ -1,13 +1,13 @@
 """Compare methods and solvers on problem scripts or a JSON file, or show a saved study."""
 
 import argparse
-import ast
 import contextlib
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
+from bilevel.cli.values import literal
 from bilevel.errors import InputError
 
 #: Options that go as they are to `study.run`.
@@ -42,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-limit", type=float, help="seconds for each solve (default: 60)")
     add("--out", help="a folder to save the runs in, and to resume from")
     add(
+        "--rerun",
+        nargs="*",
+        metavar="NAME",
+        help="do not reuse the saved runs of these problems and methods (default: of any)",
+    )
+    add(
         "--jobs",
         dest="n_jobs",
         metavar="JOBS",
@@ -60,11 +66,15 @@ def run(arguments: argparse.Namespace) -> int:
     from bilevel import study
 
     first = Path(arguments.problems[0])
-    is_saved = len(arguments.problems) == 1 and (first / "study.json").is_file()
+    is_saved = len(arguments.problems) == 1 and any(
+        (first / n).is_file() for n in ("study.json", "runs.jsonl")
+    )
     folder = first if is_saved else arguments.out
     if arguments.plots and folder is None:
         raise InputError("--plots draws in the study's folder. Name one with --out.")
     options = {name: x for name in _OPTIONS if (x := getattr(arguments, name)) is not None}
+    if arguments.rerun is not None:
+        options["rerun"] = arguments.rerun or True
     if is_saved and (arguments.method or options):
         raise InputError(f"{first} is a saved study. To add to it, name the problems, with --out {first}.")
     methods = {text: _method(text) for text in arguments.method or ["auto"]}
@@ -97,11 +107,4 @@ def _method(text: str) -> Any:
         raise InputError(
             f"Cannot read {text!r}. Separate methods by spaces, and write options as NAME=VALUE."
         )
-    return {"method": method} | {key: _literal(x) for key, _, x in (o.partition("=") for o in options)}
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
+    return {"method": method} | {key: literal(x) for key, _, x in (o.partition("=") for o in options)}

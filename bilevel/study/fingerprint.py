@@ -14,9 +14,9 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.utilities.canonical import Canonical
 from scipy import sparse
 
+from bilevel.expressions.atoms import Canonical
 from bilevel.followers.argmin import Argmin
 from bilevel.problem import Problem
 from bilevel.study.shipping import CACHED_FUNCTION, is_users, is_users_file

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from bilevel.errors import InputError
-from bilevel.saving import as_cell
+from bilevel.files import as_cell
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

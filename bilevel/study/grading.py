@@ -7,6 +7,9 @@ from typing import Any
 
 OUTCOMES = ("solved", "failed", "timed_out", "crashed", "not_applicable")
 
+#: By default a value counts as equal to the best if it is within ATOL + RTOL |best|.
+RTOL, ATOL = 1e-4, 1e-6
+
 Row = dict[str, Any]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bilevel import textbook
 from bilevel.errors import DataError, InputError
-from bilevel.scripts import load_factory
+from bilevel.scripts import check_script, load_factory
 from bilevel.study.cases import Case
 
 _COMMON_OPTIONS = {"seed": "seeds", "time_limit": "time_limit"}
@@ -92,12 +92,7 @@ def _source(name: Any, given: Any) -> Source:
         case (factory, Mapping() as arguments):
             return Source(_source(name, factory).factory, dict(arguments))
         case str() | os.PathLike():
-            if not Path(given).is_file():
-                raise InputError(f"There is no file {given}. Give the path of a problem script.")
-            if Path(given).suffix.lower() == ".json":
-                raise InputError(
-                    f"{given} names its own problems. Pass its path alone or in a list, not in a dict."
-                )
+            check_script(given)
             return Source((str(Path(given).absolute()), Path(given).read_bytes()))
         case _ if callable(given):
             return Source(given)

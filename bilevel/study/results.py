@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import numpy as np
 
 from bilevel.errors import InputError
 from bilevel.extras import needs_extra
+from bilevel.files import atomic_open
+from bilevel.modelling.evaluation import FEASIBILITY_TOLERANCE
 from bilevel.plots import studies as plots
 from bilevel.study.folder import Folder
-from bilevel.study.grading import OUTCOMES, Row, graded
+from bilevel.study.grading import ATOL, OUTCOMES, RTOL, Row, graded
 
 with needs_extra("study"):
     import pandas as pd
@@ -40,10 +43,11 @@ class Study:
         runs: A DataFrame with a row for each run. A measure whose name is taken gets the prefix `measure_`.
         plan: What was asked: the names, seeds, limits and tolerances.
         missing: How many of the planned runs have not ended.
+        notes: What was reused from the study's folder, or found damaged in it.
     """
 
-    def __init__(self, plan: Mapping[str, Any], rows: Mapping[str, Row]) -> None:
-        self.plan = dict(plan)
+    def __init__(self, plan: Mapping[str, Any], rows: Mapping[str, Row], notes: Iterable[str] = ()) -> None:
+        self.plan, self.notes = dict(plan), list(notes)
         ended = graded([rows[key] for key in plan["keys"] if key in rows], plan["rtol"], plan["atol"])
         self.missing = len(plan["keys"]) - len(ended)
         taken = {*_COLUMNS, *_DETAILS, *OUTCOMES, "runs", "false_claims"}
@@ -61,8 +65,8 @@ class Study:
         self.runs["cost"] = self.runs.cpu_time / self.runs.reference_time.clip(lower=1e-9)
 
     def __repr__(self) -> str:
-        waiting = f"\n{self.missing} runs have not ended." if self.missing else ""
-        return f"{self.summary(format='text')}{waiting}"
+        waiting = [f"{self.missing} runs have not ended."] if self.missing else []
+        return "\n".join([self.summary(format="text"), *waiting, *self.notes])
 
     def report(self) -> str:
         """Return the table, the summary and the troubles, if there are any, as text."""
@@ -179,18 +183,50 @@ class Study:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for stem, draw in pictures.items():
             figure = draw().figure
-            figure.savefig(Path(folder, f"{stem}.png"), dpi=150)
+            with atomic_open(Path(folder, f"{stem}.png")) as file:
+                figure.savefig(file, format="png", dpi=150)
             plt.close(figure)
         return Path(folder)
 
 
-def load(folder: str | os.PathLike[str]) -> Study:
-    """Open a saved study, finished or not. It holds the runs that the folder's latest `run` asked for."""
+def load(folder: str | os.PathLike[str], *, everything: bool = False) -> Study:
+    """Open a saved study, finished or not.
+
+    It holds the runs of the folder's latest request; with `everything`, those of earlier requests too.
+    """
     saved = Folder(folder)
-    plan, rows = saved.plan(), saved.rows()
-    if not any(key in rows for key in plan["keys"]):
+    plan, rows, notes = saved.plan(), saved.rows(), saved.notes()
+    if not rows:
         raise InputError(f"No run of the study in {folder} has ended. Wait for it, or run it again.")
-    return Study(plan, rows)
+    if plan is None:
+        longest = max(row.get("solve_time") or 0.0 for row in rows.values())
+        plan = {"rtol": RTOL, "atol": ATOL, "feasibility_tolerance": FEASIBILITY_TOLERANCE}
+        plan = with_earlier_runs(plan | {"keys": [], "time_limit": longest}, rows)
+        notes.append(
+            f"study.json in {folder} is damaged or missing. These are all the saved runs, graded with the "
+            "default tolerances and the longest solve as the time limit. Run the study again to restore it."
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    whole = with_earlier_runs(plan, rows)
+    if everything:
+        return Study(whole, rows, notes)
+    if earlier := len(whole["keys"]) - len(plan["keys"]):
+        notes.append(f"{earlier} runs of earlier requests are left out; load(..., everything=True) has them.")
+    if not any(key in rows for key in plan["keys"]):
+        raise InputError(" ".join([f"No run of the latest request in {folder} has ended.", *notes]))
+    return Study(plan, rows, notes)
+
+
+def with_earlier_runs(plan: Mapping[str, Any], rows: Mapping[str, Row]) -> dict[str, Any]:
+    """Widen the plan to every problem, method and seed in `rows`: by its own run, or else by the latest."""
+    planned = [rows[key] for key in plan["keys"] if key in rows]
+    chosen = {(row["problem"], row["method"], row["seed"]): row["key"] for row in (*rows.values(), *planned)}
+    names = {
+        field: list(dict.fromkeys([*plan.get(field, ()), *(label[k] for label in chosen)]))
+        for k, field in enumerate(("problems", "methods", "seeds"))
+    }
+    return {**plan, **names, "keys": list(dict.fromkeys([*plan["keys"], *chosen.values()]))}
 
 
 def _written(table: pd.DataFrame, format: str | None) -> Any:

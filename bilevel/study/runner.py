@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from numbers import Integral, Real
@@ -11,13 +13,14 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from bilevel.errors import InputError, TooLargeError
+from bilevel.files import atomic_write
 from bilevel.modelling.evaluation import FEASIBILITY_TOLERANCE
 from bilevel.study import machine
 from bilevel.study.fingerprint import fingerprint
 from bilevel.study.folder import Folder
-from bilevel.study.grading import with_outcome
+from bilevel.study.grading import ATOL, RTOL, with_outcome
 from bilevel.study.inputs import read_methods, read_problems
-from bilevel.study.results import Study
+from bilevel.study.results import Study, with_earlier_runs
 from bilevel.study.shipping import pack
 from bilevel.study.stages import Job, Limits
 from bilevel.study.workers import Workers
@@ -39,12 +42,13 @@ def run(
     seeds: Iterable[int] | int = 1,
     time_limit: float = 60.0,
     out: str | os.PathLike[str] | None = None,
+    rerun: bool | str | Iterable[str] = False,
     n_jobs: int | None = None,
     cluster: Any = None,
     threads: int = 1,
     repeats: int = 1,
-    rtol: float = 1e-4,
-    atol: float = 1e-6,
+    rtol: float = RTOL,
+    atol: float = ATOL,
     feasibility_tolerance: float = FEASIBILITY_TOLERANCE,
 ) -> Study:
     """Run every method on every problem with every seed, each in a fresh process, and grade the answers.
@@ -60,6 +64,7 @@ def run(
         seeds: The seeds, or how many; at most `MOST_SEEDS`.
         time_limit: Seconds for each solve. A second later its process is killed.
         out: A folder to save each run in as it ends. Running again does only what is new, changed or crashed.
+        rerun: Do not reuse saved runs: all of them if True, or those of the problems and methods so named.
         n_jobs: Runs at a time: by default one, or as many as the cluster has threads.
         cluster: A dask scheduler's address, a `Client` or a cluster object.
         threads: The threads of each run's linear algebra and solvers.
@@ -76,6 +81,7 @@ def run(
     )
     sources = read_problems(problems)
     named = read_methods({"auto": {}} if methods is None else methods, solvers)
+    stale = _read_rerun(rerun, [*sources, *named])
     limits = Limits(float(time_limit), int(repeats), float(feasibility_tolerance))
     settings = limits._asdict() | {"threads": int(threads), "versions": machine.versions()}
     packed_sources = {name: pack(source, f"Problem {name!r}") for name, source in sources.items()}
@@ -103,26 +109,47 @@ def run(
         if folder:
             folder.write_plan(plan)
 
-        jobs, unbuilt = {}, []
+        jobs, unbuilt, reused = {}, [], []
         for label, key in keys.items():
-            if key in rows and rows[key]["outcome"] != "crashed":
-                continue
-            if "outcome" in (survey := built[label.problem, label.seed]):
+            if key in rows and rows[key]["outcome"] != "crashed" and stale.isdisjoint(label[:2]):
+                reused.append(label)
+            elif "outcome" in (survey := built[label.problem, label.seed]):
                 unbuilt.append((label, survey))
             else:
                 jobs[label] = Job(
                     packed_sources[label.problem], packed_methods[label.method], label.seed, limits
                 )
+        notes = [*folder.notes(), *_reuse_notes(reused, len(keys))] if folder else []
+        for note in notes:
+            print(note, file=sys.stderr)
         ended = itertools.chain(unbuilt, workers.run(jobs))
         for label, found in _progress(ended, "running", len(unbuilt) + len(jobs)):
             stamp = {"key": keys[label], "finished": datetime.now(UTC).isoformat(timespec="seconds")}
             rows[keys[label]] = row = label._asdict() | with_outcome(found, time_limit) | stamp
             if folder:
                 folder.append(row)
-        study = Study(plan, rows)
         if folder:
-            folder.write("results.csv", study.table(per="run", format="csv"))
-    return study
+            whole = Study(with_earlier_runs(plan, rows), rows)
+            atomic_write(folder.path / "results.csv", whole.table(per="run", format="csv"))
+    return Study(plan, rows, notes)
+
+
+def _reuse_notes(reused: list[_Label], total: int) -> list[str]:
+    counts = ", ".join(f"{n} of {name!r}" for name, n in Counter(label.method for label in reused).items())
+    note = (
+        f"Reused {len(reused)} of {total} runs from the folder: {counts}. A file that a method reads is not "
+        "watched for changes. To run them again, pass rerun=True or rerun=[names] (--rerun in the command)."
+    )
+    return [note] if reused else []
+
+
+def _read_rerun(rerun: Any, names: list[str]) -> set[str]:
+    if isinstance(rerun, bool):
+        return set(names if rerun else ())
+    given = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [rerun]
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"rerun names {unknown[0]!r}. Give True, or problems and methods among {names}.")
+    return set(given)
 
 
 def _progress(items: Iterable[Any], label: str, total: int) -> Any:

@@ -59,6 +59,15 @@ def test_bad_input_is_a_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["solve", "study"])
+@pytest.mark.parametrize("name", ["x.mps", "x.mps.gz", "x.lp", "x.csv"])
+def test_a_file_of_another_kind_gets_one_line(command, name, tmp_path, capsys):
+    (tmp_path / name).write_text("NAME  X\nROWS\n N  COST\nENDATA\n")
+    assert main([command, str(tmp_path / name)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "is no problem script" in line and "def problem()" in line
+
+
 def test_importing_the_package_and_the_command_loads_no_extra():
     code = "import sys, bilevel.cli; print(*sys.modules)"
     loaded = subprocess.run(

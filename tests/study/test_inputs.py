@@ -42,7 +42,7 @@ def test_bad_arguments(arguments, message, tmp_path):
 
 def test_a_json_file_is_not_taken_for_a_script(tmp_path):
     (tmp_path / "many.json").write_text("[]")
-    with pytest.raises(bl.InputError, match="names its own problems"):
+    with pytest.raises(bl.InputError, match="to a study, on its own"):
         read_problems({"p": tmp_path / "many.json"})
 
 

@@ -143,10 +143,10 @@ def test_a_mean_has_the_digits_that_its_spread_warrants(mean, spread, text):
 
 def test_names_stay_text():
     names = ['=HYPERLINK("x")', r"_\input{a}$^$&%#", "two\nlines\x1b[2J"]
-    found = study(*(row(method=name, value=-1.0, measures={"@m": "+1"}) for name in names))
+    found = study(*(row(method=name, value=-1.0, measures={"@m": "+A1"}) for name in names))
     cells = list(csv.DictReader(io.StringIO(found.table("csv"))))
     assert [line["method"] for line in cells] == ["'" + names[0], *names[1:]]
-    assert (cells[0]["value"], cells[0]["'@m"]) == ("-1.0", "'+1")
+    assert (cells[0]["value"], cells[0]["'@m"]) == ("-1.0", "'+A1")
     assert r"\_\textbackslash{}input\{a\}\$\textasciicircum{}\$\&\%\#" in found.table("latex")
     assert "two lines [2J" in found.table("text")
     ax = found.profile()

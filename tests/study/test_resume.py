@@ -1,16 +1,20 @@
 """Killed studies, changed studies, and folders that are not a study's."""
 
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 
 import bilevel as bl
+from bilevel.cli import main
 from bilevel.study.folder import Folder
+from tests.disk import full_after
 from tests.study.samples import is_gone, nearest, slope_attack, wait_for
 
 # It has no main guard, and everything is defined in __main__.
@@ -112,13 +116,56 @@ def test_a_study_saved_in_format_1_still_opens():
     assert "4 is optimal, but 1 is reachable" in study.report()
 
 
-def test_a_whole_last_line_is_kept_and_a_damaged_one_is_named(tmp_path):
-    folder = Folder(tmp_path)
-    with folder.claimed():
-        (tmp_path / "runs.jsonl").write_text('{"key": "a"}')
-    with folder.claimed():
-        folder.append({"key": "b"})
-    assert list(folder.rows()) == ["a", "b"]
-    (tmp_path / "runs.jsonl").write_text('{"key": "a"}\nrubbish\n')
-    with pytest.raises(bl.DataError, match="Line 2"):
-        folder.rows()
+def saved_copy(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "runs")
+
+
+def test_a_whole_last_line_is_kept_and_a_full_disk_leaves_no_part_of_one(tmp_path):
+    folder = Folder(saved_copy(tmp_path))
+    whole = (path := folder.path / "runs.jsonl").read_bytes()
+    path.write_bytes(whole.rstrip())
+    with folder.claimed(), pytest.raises(OSError, match="will resume"), full_after(len(whole) + 10):
+        folder.append({"key": "does not fit"})
+    assert path.read_bytes() == whole
+
+
+def test_a_damaged_line_hides_no_other_run(tmp_path):
+    path = saved_copy(tmp_path) / "runs.jsonl"
+    first, _, *rest = path.read_text().splitlines(keepends=True)
+    path.write_text("".join([first, '{"key": "rubb\n', *rest]))
+    with pytest.warns(UserWarning, match=r"Damaged lines.*: 2\."):
+        study = bl.study.load(path.parent)
+    assert (len(study.runs), study.missing) == (5, 1)
+
+
+@pytest.mark.parametrize("text", [None, "", '{"format": "bil', '{"format": "bilevel-study", "version": 1}'])
+def test_a_damaged_plan_hides_no_run(tmp_path, text):
+    path = saved_copy(tmp_path) / "study.json"
+    expected = bl.study.load(path.parent).table(per="run")
+    path.unlink() if text is None else path.write_text(text)
+    with pytest.warns(UserWarning, match="study.json .* is damaged"):
+        assert bl.study.load(path.parent).table(per="run").equals(expected)
+        assert main(["study", str(path.parent)]) == 0
+
+
+def test_a_resumed_study_keeps_earlier_results_and_says_what_it_reused(tmp_path, capsys):
+    answer, out = tmp_path / "answer.txt", tmp_path / "runs"
+    methods = {"@file": lambda problem: {"x": float(answer.read_text())}, "exact": "convex"}
+    answer.write_text("1")
+    assert not bl.study.run({"=p": nearest}, methods, out=out).notes
+
+    answer.write_text("2")
+    (out / "study.json").write_text("{")
+    del methods["exact"]
+    study = bl.study.run({"=p": nearest}, methods, out=out)
+    for text in (capsys.readouterr().err, study.report()):
+        assert "Reused 1 of 1 runs from the folder: 1 of '@file'" in text and "rerun=True" in text
+
+    assert bl.study.run({"=p": nearest}, methods, out=out, rerun="@file").runs.value.tolist() == [9]
+    table = pd.read_csv(out / "results.csv")
+    assert table[["problem", "method"]].to_numpy().tolist() == [["'=p", "'@file"], ["'=p", "exact"]]
+    assert table.value.tolist() == pytest.approx([9, 1])
+    assert "1 runs of earlier requests" in repr(bl.study.load(out))
+    assert len(bl.study.load(out, everything=True).runs) == 2
+    with pytest.raises(bl.InputError, match="rerun names 'exact'"):
+        bl.study.run({"=p": nearest}, methods, out=out, rerun=["exact"])
