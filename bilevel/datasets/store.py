@@ -12,6 +12,8 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
 
 import numpy as np
 import platformdirs
@@ -19,6 +21,7 @@ from tqdm.auto import tqdm
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError
+from bilevel.files import atomic_open
 
 #: Seconds that a server may stay silent.
 TIMEOUT = 30.0
@@ -31,20 +34,20 @@ class Source:
     """Where a table of numbers comes from, and how to recognise it.
 
     Attributes:
-        url: The publisher's file.
-        readers: A reader for each name that the file may have on disk. The last is for the file at `url`.
+        urls: The addresses to try in turn, each with the name of its file.
+        readers: A reader for each name that the file may have on disk.
         shape: The shape of the published table.
         digest: `digest` of the published table. It covers the numbers, not their spelling in a file.
         grows: Whether later rows may follow the published ones.
-        convert: Writes the table under the first name, where the publisher's format is slow to read.
+        convert: Writes the table under the first name, where a download's format is slow to read.
     """
 
-    url: str
+    urls: dict[str, str]
     readers: dict[str, Callable[[Path], Array]]
     shape: tuple[int, int]
     digest: str
     grows: bool = False
-    convert: Callable[[Path, Array], None] | None = None
+    convert: Callable[[BinaryIO, Array], None] | None = None
 
 
 def digest(table: Array) -> str:
@@ -61,7 +64,7 @@ def load(source: Source) -> Array:
     """Return the checked table. Only the cache is ever filled; `BILEVEL_DATA` is only read."""
     home = folder()
     names = list(source.readers)
-    remedy = f"Save {source.url} as {home / names[-1]}."
+    remedy = "Save " + ", or ".join(f"{url} as {home / name}" for url, name in source.urls.items()) + "."
     for name in names:
         if (home / name).is_file():
             try:
@@ -76,12 +79,16 @@ def load(source: Source) -> Array:
             f"BILEVEL_DATA is {home}, which has no {wanted}. {remedy} "
             "Or unset BILEVEL_DATA to have it downloaded."
         )
-    try:
-        return _download(source, home)
-    except (*_UNREADABLE, http.client.HTTPException) as error:
-        raise DataError(
-            f"The download failed: {error}. {remedy} Or set BILEVEL_DATA to a folder that has {wanted}."
-        ) from error
+    failures = []
+    for url in source.urls:
+        try:
+            return _download(source, url, home)
+        except (*_UNREADABLE, http.client.HTTPException) as error:
+            failures.append(f"{urlsplit(url).hostname}: {error}")
+    raise DataError(
+        f"The download failed ({'; '.join(failures)}). {remedy} "
+        f"Or set BILEVEL_DATA to a folder that has {wanted}."
+    )
 
 
 def _read(source: Source, path: Path) -> Array:
@@ -94,19 +101,19 @@ def _read(source: Source, path: Path) -> Array:
     return table
 
 
-def _download(source: Source, home: Path) -> Array:
-    """Fetch and check the file under a temporary name, so that the cache never holds a part or a bad copy."""
+def _download(source: Source, url: str, home: Path) -> Array:
+    """Fetch and check the file elsewhere, so that the cache never holds a bad copy."""
     home.mkdir(parents=True, exist_ok=True)
-    names = list(source.readers)
-    with tempfile.TemporaryDirectory(dir=home) as scratch:
-        path = Path(scratch, names[-1])
-        with urllib.request.urlopen(source.url, timeout=TIMEOUT) as response, path.open("wb") as file:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, source.urls[url])
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as response, path.open("wb") as file:
             bar = {"desc": path.name, "leave": False, "disable": None, "delay": 1}
             with tqdm.wrapattr(response, "read", response.length, **bar) as watched:
                 shutil.copyfileobj(watched, file)
         table = _read(source, path)
-        if source.convert:
-            path = path.with_name(names[0])
-            source.convert(path, table)
-        path.replace(home / path.name)
+        with atomic_open(home / (next(iter(source.readers)) if source.convert else path.name)) as kept:
+            if source.convert:
+                source.convert(kept, table)
+            else:
+                kept.write(path.read_bytes())
     return table
