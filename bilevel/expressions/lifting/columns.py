@@ -25,15 +25,17 @@ class Function(NamedTuple):
         formula: `(module, *arguments)`, for a module that has exp, log and sqrt: NumPy or PySCIPOpt.
         curvature: 1 if convex, -1 if concave, else 0.
         atom: The same function of one cvxpy vector, if it has a curvature.
+        degree: The p with f(t u) = tᵖ f(u) for t > 0, or 0 if there is none.
     """
 
     formula: Callable[..., Any]
     curvature: int = 0
     atom: Callable[[Any], Any] | None = None
+    degree: float = 0.0
 
 
 PRODUCT = Function(lambda _, a, b: a * b)
-SQUARE = Function(lambda _, a: a * a, 1, lambda u: u**2)
+SQUARE = Function(lambda _, a: a * a, 1, lambda u: u**2, 2)
 
 
 class Definition(NamedTuple):

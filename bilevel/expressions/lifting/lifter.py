@@ -32,7 +32,7 @@ from bilevel.expressions.lifting.columns import (
 from bilevel.expressions.regions import STRUCTURES, Box, read_relation
 from bilevel.expressions.values import dense, value_at
 
-_NORM = Function(lambda m, *u: m.sqrt(sum(a * a for a in u)), 1, cp.norm2)
+_NORM = Function(lambda m, *u: m.sqrt(sum(a * a for a in u)), 1, cp.norm2, 1)
 _LOG_SUM_EXP = Function(lambda m, *u: m.log(sum(m.exp(a) for a in u)), 1, cp.log_sum_exp)
 
 #: The function of each smooth entrywise atom, and the lower end of its domain.
@@ -234,8 +234,8 @@ def _power_of(p: float) -> tuple[Function, float]:
     if p == 2:
         return SQUARE, -np.inf
     if p > 0 and p.is_integer():
-        return Function(lambda _, u: u**p, 1 - int(p) % 2, lambda u: cp.abs(u) ** p), -np.inf
-    return Function(lambda _, u: u**p, -1 if 0 < p < 1 else 1, lambda u: u**p), 0.0
+        return Function(lambda _, u: u**p, 1 - int(p) % 2, lambda u: cp.abs(u) ** p, p), -np.inf
+    return Function(lambda _, u: u**p, -1 if 0 < p < 1 else 1, lambda u: u**p, p), 0.0
 
 
 def _power(z: Lifter, node: Any, side: int) -> Rows:
@@ -274,7 +274,7 @@ def _pnorm(z: Lifter, node: Any, side: int) -> Rows:
 
 @cache
 def _pnorm_of(p: float) -> Function:
-    return Function(lambda _, *u: sum(a**p for a in u) ** (1 / p), 1, lambda u: cp.pnorm(u, p))
+    return Function(lambda _, *u: sum(a**p for a in u) ** (1 / p), 1, lambda u: cp.pnorm(u, p), 1)
 
 
 def _extreme(z: Lifter, node: Any, side: int) -> Rows:

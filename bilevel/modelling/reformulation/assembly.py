@@ -4,15 +4,14 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.expressions.lifting import Lifter
-from bilevel.expressions.lifting.columns import stack
 from bilevel.expressions.regions import Box, attribute_box, read_box
 from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.followers.kkt import KKTSystem, Pair
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.cost import convex_where_possible
 from bilevel.modelling.reformulation.implied import leader_box, model_boxes
-from bilevel.modelling.reformulation.program import Program
-from bilevel.modelling.reformulation.scaling import equilibrated
+from bilevel.solvers.branching.program import Program
+from bilevel.solvers.branching.units import equilibrated
 
 
 def conditions(system: KKTSystem) -> list[cp.Expression]:
@@ -47,25 +46,7 @@ def assemble(form: Form) -> Program:
     for constraint in (*(limit for limit in form.limits if read_box(limit) is None), *form.goals):
         z.require(freeze_parameters(constraint))
     cost = convex_where_possible(z, z.rows(freeze_parameters(form.objective), 1), form.followers)
-
-    width = len(z.lower)
-    zeros, negatives = (stack(part)[:, :width] for part in (z.zeros, z.negatives))
-    # A row like x ≤ inf says nothing.
-    negatives = negatives[np.flatnonzero(negatives[:, [0]].toarray().ravel() > -np.inf)]
-    in_use = {column for rows in (cost, zeros, negatives) for column in rows.indices[rows.data != 0].tolist()}
-    program = Program(
-        cost=cost[:, :width].toarray().ravel(),
-        zeros=zeros,
-        negatives=negatives,
-        lower=np.array(z.lower, dtype=float),
-        upper=np.array(z.upper, dtype=float),
-        integer=np.array(z.integer, dtype=bool),
-        pairs=np.array(z.pairs, dtype=int).reshape(-1, 2),
-        definitions=tuple(item for item in z.definitions.values() if item.column in in_use),
-        places={variable: z.places[variable] for variable in (*form.leaders, *form.model_variables)},
-        scale=np.ones(width),
-    )
-    return equilibrated(program)
+    return equilibrated(Program.lifted(z, cost, (*form.leaders, *form.model_variables)))
 
 
 def _add_pairs(z: Lifter, pairs: list[Pair]) -> None:

@@ -31,9 +31,13 @@ class GivenBounds:
 
 
 class PairBounds(NamedTuple):
-    """`limits` has a line (slack, multiplier) for each entry of each pair; `guessed` names those unproved."""
+    """`limits` has a line (slack, multiplier) for each entry of each pair.
+
+    `is_guess` says which of them are not proved, and `guessed` names their pairs.
+    """
 
     limits: Array
+    is_guess: Array
     guessed: list[str]
 
 
@@ -52,8 +56,9 @@ def pair_bounds(form: Form, given: GivenBounds, is_late: Callable[[], bool] = la
     missing = np.isinf(derived) & np.isinf(guesses)
     if missing.any() and not is_late():
         raise MethodError(_request_for(missing, owners))
+    is_guess = guesses < derived
     return PairBounds(
-        np.minimum(derived, guesses), _names(owners, np.asarray(np.any(guesses < derived, axis=1)))
+        np.minimum(derived, guesses), is_guess, _names(owners, np.asarray(is_guess.any(axis=1)))
     )
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.modelling.reformulation.polyhedron import Polyhedron
-from bilevel.modelling.reformulation.program import Program
+from bilevel.solvers.branching.polyhedron import Polyhedron
+from bilevel.solvers.branching.program import Program
 
 #: In equilibrated units. A larger M defeats a solver's integrality tolerance, so it counts as none.
 _LARGEST = 1e5

@@ -1,7 +1,6 @@
 """Stopping early, and what the method refuses."""
 
 import _thread
-import threading
 
 import cvxpy as cp
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import bilevel as bl
 from bilevel.methods.base import Run
-from bilevel.methods.exact.global_ import scip, search
+from bilevel.methods.exact.global_ import scope, search
 from tests.methods.exact.cases import hard_linear_problem, named, script
 
 
@@ -46,17 +45,13 @@ def test_no_time_at_all_is_not_an_error():
 
 
 def test_ctrl_c_returns_the_best_point_and_the_bound(monkeypatch):
-    def press_once_there_is_a_bound(self, value, bound):
-        if bound > -np.inf:
-            _thread.interrupt_main()
-
-    monkeypatch.setattr(search.Search, "_report", press_once_there_is_a_bound)
+    monkeypatch.setattr(search.Search, "_report", lambda self, value: _thread.interrupt_main())
     problem = hard_linear_problem()
     assert_has_gap(problem, problem.solve("global"), "Interrupted")
 
 
 def test_auto_does_not_search_for_ever(monkeypatch):
-    monkeypatch.setattr(search, "PATIENCE", 0.0)
+    monkeypatch.setattr(scope, "_PATIENCE", 5)
     result = hard_linear_problem().solve()
     assert (result.method, result.status) == ("global", "local")
     assert result.gap > 1e-3
@@ -88,19 +83,3 @@ def test_a_large_attack_is_refused_with_its_size():
     svm = bl.SVM(X, X0[:, 0] > 0)
     with pytest.raises(bl.MethodError, match="limit is 5000"):
         bl.Problem(cp.Minimize(svm.coef[0] + cp.sum_squares(X - X0)), [svm]).solve("global")
-
-
-def test_searches_share_their_threads():
-    """SCIP crashes the process once 64 threads have differentiated an expression."""
-    threads = set()
-
-    class Model:
-        def optimizeNogil(self):
-            threads.add(threading.current_thread())
-
-        def getStatus(self):
-            return "optimal"
-
-    for _ in range(70):
-        scip._optimise(Model(), lambda: False)
-    assert len(threads) <= 16

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.methods.exact.global_.pieces import polished
-from bilevel.modelling.reformulation.program import Program
+from bilevel.solvers.branching.pieces import polished
+from bilevel.solvers.branching.program import Program
 
 #: In equilibrated units. Each leads to a different piece, as a rule.
 _FIRST_PRICES = (0.01, 0.1, 0.001)

@@ -2,6 +2,7 @@
 
 import cvxpy as cp
 
+from bilevel.expressions.lifting.columns import PRODUCT, SQUARE
 from bilevel.expressions.rewriting import walk
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.assembly import all_pairs, assemble, conditions
@@ -13,6 +14,7 @@ from bilevel.modelling.reformulation.obstacles import (
     unqualified,
     untranslatable,
 )
+from bilevel.solvers.branching.program import Program
 
 #: The most scalar variables and complementary pairs that "auto" sends to SCIP.
 _MAX_SIZE, _MAX_PAIRS = 500, 120
@@ -20,6 +22,9 @@ _MAX_SIZE, _MAX_PAIRS = 500, 120
 _MAX_SPATIAL_SIZE, _MAX_SPATIAL_PAIRS, _MAX_SPATIAL_LEADERS = 100, 40, 12
 #: SCIP follows a curved term by its tangents. Past this many entries, it ends behind a local method.
 _MAX_CURVED = 60
+#: The nodes that SCIP gets without a time limit, if "auto" began the search or if it may never end: with
+#: convex pieces, with products, and with other terms, whose gap closes at once or hardly ever.
+_PATIENCE, _SPATIAL_PATIENCE, _CURVED_PATIENCE = 20_000, 1000, 200
 
 
 def obstacle(form: Form) -> str | None:
@@ -49,6 +54,13 @@ def reservation(form: Form) -> str | None:
     if only_learners and not form.integers and is_widely_curved(form):
         return f"branching is slow on a curved term in {leaders} entries of a learner's data; scp is quick"
     return None
+
+
+def patience(program: Program) -> int:
+    """Return the nodes after which a search without a time limit gives up."""
+    if all(item.function in (PRODUCT, SQUARE) for item in program.nonconvex):
+        return _SPATIAL_PATIENCE if program.nonconvex else _PATIENCE
+    return _CURVED_PATIENCE
 
 
 def is_widely_curved(form: Form) -> bool:

@@ -1,212 +1,152 @@
-"""Drive SCIP until its bound meets a checked point, or until nothing more can be proved."""
+"""Search with the checked tree, then with SCIP, until a bound meets a checked point or no more is proved."""
 
 from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
 
-from bilevel.arrays import Array
 from bilevel.expressions.lifting.columns import Rows
-from bilevel.followers.argmin import Argmin
 from bilevel.methods.base import Proposal, Run
-from bilevel.methods.exact.global_.incumbent import Incumbent
 from bilevel.methods.exact.global_.penalty import penalty_points
-from bilevel.methods.exact.global_.pieces import piece_at, tangents
-from bilevel.methods.exact.global_.scip import Outcome, Request, branch_and_bound
+from bilevel.methods.exact.global_.scope import patience
+from bilevel.methods.exact.incumbent import Incumbent
 from bilevel.modelling.form import Form
-from bilevel.modelling.reformulation.program import Program
-from bilevel.modelling.reformulation.scaling import equilibrated
-from bilevel.result import GAP_FLOOR, Status
+from bilevel.result import Status
+from bilevel.solvers.branching.pieces import piece_at
+from bilevel.solvers.branching.program import Program
+from bilevel.solvers.branching.runs import Claim, Limits, Stop
+from bilevel.solvers.branching.scip import Window, run_scip
+from bilevel.solvers.branching.tree import Tree, unchecked_note
 
-#: Without a time limit, a search stops after this many seconds if "auto" began it, or if it may never end.
-PATIENCE = 20.0
-#: "auto" gives this share of that to a follower that is no LP or QP, whose gap closes at once or hardly ever.
-_CURVED_SHARE = 0.25
-
-#: Up to this many pairs, SCIP is done before heuristics would have found it a point.
-_FEW_PAIRS = 30
-#: Spatial branching begins with a run of this many nodes, which looks for a point to prune with.
-_SCOUTING_NODES = 10
+#: The linear programs that the tree gets before anything else is tried. Textbook problems need fewer.
+_FIRST_SOLVES = 300
 _FIRST_FLOOR, _LAST_FLOOR = -1e3, -1e8
-_MAX_EXCLUSIONS, _MAX_REFINEMENTS = 200, 6
+_MAX_RUNS = 200
 
 
 class Search:
-    """One solve. SCIP runs again if its floor was too high, its tolerance coarse or its claim in doubt."""
+    """One solve.
+
+    Attributes:
+        bound: A lower bound that is checked, and does not come from `tree`.
+        claim: The last of SCIP's claims, with the best of its bounds and all of its nodes.
+    """
 
     def __init__(self, form: Form, program: Program, run: Run, node_limit: int | None) -> None:
         self.form, self.program, self.run = form, program, run
-        self.nodes_left = np.inf if node_limit is None else node_limit
-        self.best = Incumbent(form, run)
-        self.bound = form.floor
-        self.request = Request(_FIRST_FLOOR, gap=run.gap_tolerance / 2)
-        self.is_scouting = bool(program.nonconvex)
-        is_curved = any(
-            isinstance(f, Argmin) and not (f.program.is_qp and f.program.cones.is_polyhedral)
-            for f in form.followers
-        )
-        self.patience = PATIENCE * (_CURVED_SHARE if is_curved and run.is_automatic else 1.0)
-        self.exclusions = 0
-        self.visited: list[Array] = []
+        self.node_limit = np.inf if node_limit is None else node_limit
+        self.best = Incumbent(form, program, run)
+        self.tree = Tree(program, self.best, lambda: run.expired)
+        self.bound, self.claim = form.floor, Claim(Stop.FINISHED)
 
     def solve(self) -> Proposal:
         """Return the best checked point, with what was proved about it."""
-        best = self.best
+        best, tree = self.best, self.tree
         try:
-            outcome = self._search()
+            bound = max(self._search(), self.bound)
         except KeyboardInterrupt:
             if best.point is None:
                 raise
-            return best.proposal(self.bound, "SCIP", "Interrupted: this is the best checked point so far.")
-        if self.bound == np.inf:
-            return Proposal(Status.INFEASIBLE, solver="SCIP")
-        found = best.proposal(self.bound, "SCIP", *(() if self._is_settled() else self._why_open(outcome)))
-        is_cut_short = self.nodes_left <= 0 or outcome.status == "timelimit" or self.run.expired
+            note, bound = "Interrupted: this is the best checked point so far.", max(self.bound, tree.bound)
+            return Proposal(Status.FEASIBLE, best.point, bound if bound > -np.inf else None, notes=(note,))
+        notes = () if bound >= best.cutoff else self._why_open(bound)
+        if bound > max(self.bound, tree.bound):
+            notes += (unchecked_note("SCIP"),)
+        found = best.proposal(bound, "SCIP" if self.claim.nodes else "HIGHS", *notes)
+        is_cut_short = self._nodes_left() <= 0 or self.claim.stop == Stop.TIME_LIMIT or self.run.expired
         is_local = best.is_local and found.status == Status.FEASIBLE and not is_cut_short
         return replace(found, status=Status.LOCAL) if is_local else found
 
-    def _search(self) -> Outcome:
-        best = self.best
-        self._find_first_points()
-        while True:
-            request = self._next_request()
-            outcome = branch_and_bound(self.program, request, self._report)
-            self.nodes_left -= outcome.nodes
-            z = outcome.points[0] if outcome.points else None
-            if z is not None and (accurate := best.offer(piece_at(self.program, z), z)) is not None:
-                z = accurate
-            if not (in_doubt := self._is_in_doubt(request, outcome)):
-                self.bound = max(self.bound, min(outcome.bound, best.value))
-            if outcome.status == "interrupted":
-                raise KeyboardInterrupt
-            if self._is_settled():
-                return outcome
-            is_stopped = self.nodes_left <= 0 or outcome.status in ("timelimit", "userinterrupt")
-            if is_stopped or not self._prepare_retry(outcome, z, in_doubt):
-                break
-        for z in outcome.points[1:] if best.point is None or best.has_learner else ():
-            best.check(self.program.point(z))
-        if not self._is_settled():
-            best.improve()
-        return outcome
-
-    def _find_first_points(self) -> None:
-        best, program = self.best, self.program
-        has_many_pairs = len(program.pairs) > _FEW_PAIRS
-        if self.run.has_own_start or best.has_learner:
-            best.check(self.run.start)
-        if has_many_pairs and not program.nonconvex:
-            for z in penalty_points(program, lambda: self.run.expired):
+    def _search(self) -> float:
+        best, tree, program, run = self.best, self.tree, self.program, self.run
+        if run.has_own_start or best.has_learner:
+            best.check(run.start)
+        if best.has_learner and program.nonconvex:
+            best.improve(run.start)
+        tree.grow(int(min(_FIRST_SOLVES, self.node_limit)))
+        if self._is_settled():
+            return tree.bound
+        # With all the time that is left, so that a time limit never leaves a worse point than it would find.
+        if not (best.has_learner and program.nonconvex) and (run.is_automatic or best.point is None):
+            best.improve(run.start)
+        if not (tree.is_finished or self._is_settled()):
+            for z in () if program.nonconvex else penalty_points(program, lambda: run.expired):
                 best.offer(piece_at(program, z), z)
-        if (has_many_pairs and best.point is None) or (best.has_learner and program.nonconvex):
+            self._ask_scip()
+        if not (best.is_local or best.is_unbounded):
             best.improve()
+        return tree.challenge(self.claim) if self.claim.nodes or self.claim.bound > -np.inf else tree.bound
 
     def _is_settled(self) -> bool:
-        return self.bound == np.inf or self.best.is_unbounded or self.best.meets(self.bound)
+        return (
+            self.best.is_unbounded or max(self.bound, self.tree.bound, self.claim.bound) >= self.best.cutoff
+        )
 
-    def _next_request(self) -> Request:
+    def _nodes_left(self) -> float:
+        return self.node_limit - self.claim.nodes - min(self.tree.solves, _FIRST_SOLVES)
+
+    def _ask_scip(self) -> None:
+        """SCIP runs again if its floor was too high, or if its point changes what is left to be sought."""
+        best, program, run, floor = self.best, self.program, self.run, _FIRST_FLOOR
+        for _ in range(_MAX_RUNS):
+            may_never_end = program.nonconvex and max(self.tree.bound, self.claim.bound) == -np.inf
+            is_capped = run.time_limit is None and (run.is_automatic or may_never_end)
+            nodes = min(self._nodes_left(), patience(program) - self.claim.nodes if is_capped else np.inf)
+            if nodes <= 0 or run.expired or self._is_settled():
+                return
+            limits = Limits(run.seconds_left, int(nodes) if nodes < np.inf else None, run.gap_tolerance / 2)
+            before, found = best.value, run_scip(program, limits, self._window(floor), self._report)
+            bound, total = max(self.claim.bound, found.bound), self.claim.nodes + found.nodes
+            self.claim = found._replace(bound=bound, nodes=total)
+            for z in found.points if best.has_learner or best.point is None else found.points[:1]:
+                best.offer(piece_at(program, z), z)
+            if found.stop == Stop.INTERRUPTED:
+                raise KeyboardInterrupt
+            if found.stop == Stop.NODE_LIMIT:
+                continue
+            if found.stop != Stop.FINISHED or not found.points or self._is_settled():
+                return
+            z = found.points[0]
+            if found.bound == -np.inf and floor > _LAST_FLOOR:
+                floor = 100 * min(floor, float(program.cost[1:] @ z[1:]))
+            elif (cut := best.exclusion(program, z)) is not None:
+                program = replace(program, negatives=sp.vstack([program.negatives, Rows(cut[None])], "csr"))
+            elif not (program.nonconvex and best.value < before):
+                return
+
+    def _window(self, floor: float) -> Window:
         """Seek only points that beat the best. Spatial branching needs the bounds that follow from that."""
-        program, value, nodes = self.program, self.best.value, self.nodes_left
-        if self.is_scouting:
-            nodes = min(nodes, _SCOUTING_NODES)
-        request = replace(
-            self.request, seconds=self.run.seconds_left, nodes=int(nodes) if nodes < np.inf else None
-        )
-        if value == np.inf:
-            return request
-        is_proof = bool(program.nonconvex) and not self.is_scouting
+        program, best = self.program, self.best
+        if best.value == np.inf:
+            return Window(floor)
+        is_empty = bool(program.nonconvex)
         # Otherwise the best point stays inside, so that SCIP is caught out if it calls the rest infeasible.
-        margin = -0.8 * self._allowed_gap(value) if is_proof else 1e-3 * (program.unit + abs(value))
-        ceiling = (value + margin) / program.unit - program.cost[0]
-        floor = min(request.floor, ceiling - 10 * (1 + abs(ceiling)))
-        return replace(request, floor=floor, ceiling=ceiling, is_proof=is_proof)
+        allowed = best.value - best.cutoff
+        margin = -0.9 * allowed if is_empty else 1e-3 * (program.unit + abs(best.value))
+        ceiling = (best.value + margin) / program.unit - program.cost[0]
+        magnification = float(np.clip(1e-6 * program.unit / allowed, 1e2, 1e4))
+        return Window(min(floor, ceiling - 10 * (1 + abs(ceiling))), ceiling, magnification, is_empty)
 
-    def _allowed_gap(self, value: float) -> float:
-        return max(self.run.gap_tolerance * abs(value), GAP_FLOOR)
+    def _report(self, value: float) -> None:
+        if (value := min(value, self.best.value)) < np.inf:
+            self.run.record(None, value, 0.0, approximate=True)
 
-    def _report(self, value: float, bound: float) -> bool:
-        """Show progress, and say whether to give up."""
-        run, program, value = self.run, self.program, min(value, self.best.value)
-        if value < np.inf:
-            run.record(None, value, 0.0, approximate=True)
-        may_never_end = bound == -np.inf if program.nonconvex else value - bound < 1e-6 * program.unit
-        return run.time_limit is None and run.elapsed > self.patience and (run.is_automatic or may_never_end)
-
-    def _is_in_doubt(self, request: Request, outcome: Outcome) -> bool:
-        """Infeasibility needs a second opinion, and a bound above a checked value is wrong."""
-        if outcome.status == "failed":
-            return True
-        if self.best.point is None:
-            return outcome.bound == np.inf and not request.is_plain
-        slip = 1e-5 * max(self.program.unit, abs(self.best.value))
-        return not self.exclusions and outcome.bound > self.best.value + slip
-
-    def _prepare_retry(self, outcome: Outcome, z: Array | None, in_doubt: bool) -> bool:
-        """Change what stood in the way of a proof. Return False if there is nothing left to change."""
-        request, program = self.request, self.program
-        if outcome.status == "totalnodelimit" and not in_doubt:
-            self.is_scouting = False
-            self.best.improve()
-            return True
-        if in_doubt or z is None:
-            self.request = replace(request, is_plain=True)
-            return not request.is_plain
-        if self.best.has_learner and not self.best.reproduces(program, z):
-            return self._exclude(z)
-        if outcome.bound == -np.inf:
-            self.request = replace(request, floor=100 * min(request.floor, float(program.cost[1:] @ z[1:])))
-            return self.request.floor >= _LAST_FLOOR
-        return self._refine(z)
-
-    def _refine(self, z: Array) -> bool:
-        """Ask again in units that suit the point, with the cost magnified until SCIP can see the gap."""
-        true_z = z * self.program.scale
-        if len(self.visited) == _MAX_REFINEMENTS or any(np.allclose(true_z, old) for old in self.visited):
-            # SCIP has searched all that it can tell apart, and a value of 0 has no relative gap to hide in.
-            if self.best.value - self.bound <= min(1e-9 * self.program.unit, 1e-7):
-                self.bound = self.best.value
-            return False
-        self.visited.append(true_z)
-        self.program = program = equilibrated(self.program, z)
-        z = true_z / program.scale
-        # With the tangent at a piece's optimum, SCIP's linear relaxation of that piece is exact.
-        convex = tuple(item for item in program.definitions if item not in program.nonconvex)
-        weights = program.cost[[item.column for item in convex]]
-        level = program.cost[1:] @ z[1:]
-        self.request = replace(
-            self.request,
-            floor=level - 10 * (1 + abs(level)),
-            magnification=float(np.clip(1e-6 * program.unit / self._allowed_gap(program.value(z)), 1e2, 1e4)),
-            tangents=tuple(
-                program.cost + weights @ tangents(convex, old / program.scale) for old in self.visited
-            ),
-        )
-        return True
-
-    def _exclude(self, z: Array) -> bool:
-        """Cut off a choice of booleans that has been refitted: its KKT points flatter it."""
-        program = self.program
-        if (cut := self.best.exclusion(program, z)) is None:
-            return False
-        self.program = replace(
-            program, negatives=sp.vstack([program.negatives, Rows(cut[None])], format="csr")
-        )
-        self.exclusions += 1
-        return self.exclusions <= _MAX_EXCLUSIONS
-
-    def _why_open(self, outcome: Outcome) -> tuple[str, ...]:
-        if outcome.status == "timelimit":
+    def _why_open(self, bound: float) -> tuple[str, ...]:
+        best, stop = self.best, self.claim.stop
+        if stop == Stop.TIME_LIMIT or self.run.expired:
             return ()
-        if outcome.status == "totalnodelimit":
+        if self._nodes_left() <= 0:
             return ("The node limit was reached.",)
-        if outcome.status == "userinterrupt":
-            return (f"SCIP was stopped after {self.patience:g} s. Pass time_limit= to search for longer.",)
-        if outcome.status == "failed":
-            return ("SCIP failed for numerical reasons. Bound the variables, or rescale the problem.",)
-        if self.bound == -np.inf:
-            return ("SCIP proved no bound: the problem may be unbounded. Bound the leader's variables.",)
-        if self.best.has_learner and self.best.value - self.bound > 1e-5 * self.program.unit:
+        if stop == Stop.NODE_LIMIT:
             return (
-                "The bound allows for any optimal model; the value is that of the one which fit() returns.",
+                f"SCIP was stopped after {self.claim.nodes} nodes. Pass time_limit= to search for longer.",
             )
-        return ("SCIP finished, but within its tolerances it cannot close the gap.",)
+        if self.claim.bound >= best.cutoff:
+            return ("SCIP's claim is withdrawn: a second search, with checked bounds, does not bear it out.",)
+        if stop == Stop.FAILED:
+            return ("SCIP failed for numerical reasons. Bound the variables, or rescale the problem.",)
+        if bound == -np.inf:
+            return ("No bound was proved: the problem may be unbounded. Bound the leader's variables.",)
+        if best.has_learner and best.value - bound > 1e-5 * self.program.unit:
+            return ("The bound allows for any optimal model; the value is that of the one fit() returns.",)
+        return ("The search finished, but within its tolerances it cannot close the gap.",)

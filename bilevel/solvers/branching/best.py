@@ -1,0 +1,52 @@
+"""The best point of a search so far."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.solvers.branching.pieces import descent_ray, polished
+from bilevel.solvers.branching.program import Program
+
+
+class BestPoint:
+    """Takes a search's rough points, makes them accurate, and keeps the best.
+
+    Attributes:
+        z: The columns of the best point, or None.
+        value: Its true objective; infinite without one.
+        is_unbounded: Whether a feasible point and a ray have shown that there is no best point.
+    """
+
+    def __init__(self, gap: float, resolution: float) -> None:
+        """A bound leaves no gap if it is within the share `gap` of the value, or within `resolution`."""
+        self.z: Array | None = None
+        self.value, self.is_unbounded = np.inf, False
+        self.gap, self.resolution = gap, resolution
+
+    @property
+    def cutoff(self) -> float:
+        """A lower bound that would leave no gap."""
+        allowed = max(self.gap * abs(self.value), self.resolution)
+        return self.value - 0.9 * allowed if self.value < np.inf else np.inf
+
+    def offer(self, piece: Program, z: Array) -> Array | None:
+        """Keep the piece's accurate optimum near `z` if it is the best. Return it, if there is one."""
+        accurate = polished(piece, z)
+        if (accurate is None or piece.nonconvex) and descent_ray(piece, z) is not None:
+            base = polished(replace(piece, cost=0 * piece.cost), z)
+            if base is not None and (ray := descent_ray(piece, base)) is not None:
+                self.is_unbounded |= self._accepts_ray(piece, base, ray)
+        self._consider(piece, accurate, z)
+        return accurate
+
+    def exclusion(self, program: Program, z: Array) -> Array | None:
+        """Return a row that is positive at `z`, and at most 0 at every point that could beat the best."""
+        return None
+
+    def _consider(self, piece: Program, accurate: Array | None, rough: Array) -> None:
+        if accurate is not None and piece.value(accurate) < self.value:
+            self.z, self.value = accurate, piece.value(accurate)
+
+    def _accepts_ray(self, piece: Program, base: Array, ray: Array) -> bool:
+        return not piece.nonconvex

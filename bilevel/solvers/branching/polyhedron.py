@@ -1,0 +1,92 @@
+"""Linear programs solved by the simplex method from the last basis, with every bound checked by duality."""
+
+import highspy
+import numpy as np
+import scipy.sparse as sp
+
+from bilevel.arrays import Array
+from bilevel.expressions.lifting.columns import Rows
+from bilevel.solvers.branching.highs import new_highs
+
+_STATUS = highspy.HighsModelStatus
+#: A sum that is this small beside its terms counts as 0. A checked bound is thus exact for coefficients
+#: that differ from the given ones by this share at most, whatever their units.
+CANCELLATION = 1e-10
+#: An entry that is this small beside the largest of a simplex solution is its rounding error.
+_NOISE = 1e-13
+
+
+class Polyhedron:
+    """The z with `zeros @ z == 0` and `negatives @ z <= 0`, between bounds that each call gives."""
+
+    def __init__(self, zeros: Rows, negatives: Rows) -> None:
+        width = zeros.shape[1]
+        self._columns = np.arange(width, dtype=np.int32)
+        self._rows, self._equations = Rows((0, width)), zeros.shape[0]
+        self._highs = new_highs(presolve="off")
+        self._highs.addVars(width, np.zeros(width), np.zeros(width))
+        self.cut(sp.vstack([zeros, negatives], format="csr"))
+
+    def cut(self, rows: Rows) -> None:
+        """Add rows that must be at most 0."""
+        count = rows.shape[0]
+        floors = np.where(self._rows.shape[0] + np.arange(count) < self._equations, 0.0, -np.inf)
+        self._highs.addRows(count, floors, np.zeros(count), rows.nnz, rows.indptr, rows.indices, rows.data)
+        self._rows = sp.vstack([self._rows, rows], format="csr")
+        self._transposed = self._rows.T
+        self._sizes = abs(self._transposed)
+
+    def minimise(self, cost: Array, lower: Array, upper: Array) -> tuple[float, Array | None]:
+        """Return a checked lower bound on the cost, and the solver's best vertex if it has one.
+
+        The bound is +inf if the set is proved empty, and -inf if nothing is proved.
+        """
+        if np.any(lower > upper):
+            return np.inf, None
+        self._highs.changeColsCost(len(cost), self._columns, cost)
+        self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
+        bound, vertex = self._solve(cost, lower, upper)
+        if bound == -np.inf and self._highs.getModelStatus() != _STATUS.kUnbounded:
+            # Rounding errors pile up in a basis that has been updated many times.
+            self._highs.clearSolver()
+            return self._solve(cost, lower, upper)
+        return bound, vertex
+
+    def ray(self, cost: Array, lower: Array, upper: Array) -> Array | None:
+        """Return a checked direction in which the cost falls and no row or bound is ever reached."""
+        ray = self.minimise(cost, -1.0 * np.isinf(lower), 1.0 * np.isinf(upper))[1]
+        if ray is None:
+            return None
+        ray = _without_noise(ray)
+        rises = self._rows @ ray
+        rises[: self._equations] = np.abs(rises[: self._equations])
+        stays = np.all(rises <= CANCELLATION * (self._sizes.T @ np.abs(ray)))
+        return ray if stays and cost @ ray < -1e3 * CANCELLATION * (np.abs(cost) @ np.abs(ray)) else None
+
+    def _solve(self, cost: Array, lower: Array, upper: Array) -> tuple[float, Array | None]:
+        self._highs.run()
+        status = self._highs.getModelStatus()
+        if status == _STATUS.kOptimal:
+            found = self._highs.getSolution()
+            terms = self._dual_terms(cost, np.array(found.row_dual), lower, upper)
+            return float(terms.sum()), np.clip(found.col_value, lower, upper)
+        if status == _STATUS.kInfeasible:
+            terms = self._dual_terms(0 * cost, np.array(self._highs.getDualRay()[2]), lower, upper)
+            if terms.sum() > CANCELLATION * np.abs(terms).sum():
+                return np.inf, None
+        return -np.inf, None
+
+    def _dual_terms(self, cost: Array, duals: Array, lower: Array, upper: Array) -> Array:
+        """Return terms whose sum bounds the cost, for any duals y at all (Neumaier and Shcherbina, 2004).
+
+        With y ≤ 0 on the inequalities, cost·z ≥ (cost - Aᵀy)·z, which is least at a corner of the box.
+        """
+        duals = _without_noise(duals)
+        duals[self._equations :] = np.minimum(duals[self._equations :], 0)
+        reduced = cost - self._transposed @ duals
+        counts = np.abs(reduced) > CANCELLATION * (np.abs(cost) + self._sizes @ np.abs(duals))
+        return np.asarray(reduced[counts] * np.where(reduced > 0, lower, upper)[counts])
+
+
+def _without_noise(vector: Array) -> Array:
+    return np.where(np.abs(vector) > _NOISE * np.max(np.abs(vector), initial=0), vector, 0.0)
