@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 from bilevel.arrays import Array
 from bilevel.errors import InputError
 from bilevel.online.classifier import Defence, is_started, learner_of
+from bilevel.online.divergence import Window
 from bilevel.online.grace import Grace
 from bilevel.online.inputs import columns_of, count, native_rows, read_batch
+from bilevel.online.sgd import SGDClassifier
 
 
 class Rejection(NamedTuple):
@@ -62,6 +64,7 @@ class Reject(Defence):
         self.n_seen_ = self.n_rejected_ = self.n_exempted_ = 0
         self.history_: deque[Rejection] = deque(maxlen=count(keep, "keep", 0))
         self._grace: Grace | None = None
+        self._window: Window | None = None
         if is_started(model):
             self.thresholds(self.classes_)
 
@@ -103,6 +106,9 @@ class Reject(Defence):
         rows, labels = read_batch(X, y)
         known, given = self._classes_for(classes), native_rows(X, rows)
         columns, limits, grace = columns_of(labels, known), self.thresholds(known), self._grace_for(known)
+        if isinstance(learner := learner_of(self.model), SGDClassifier):
+            # The accepted rows are those that the learner gets right, however wild it is.
+            self._window = learner.watch(self._window, rows, labels)
         if is_started(self.model):
             probabilities = self.model.predict_proba(given)
             own = probabilities[np.arange(len(rows)), columns]

@@ -9,14 +9,10 @@ from bilevel.arrays import Array
 from bilevel.errors import DataError, ModelError
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.labels import encode
-from bilevel.followers.learners.losses import Logistic, Multinomial, loss_gradient
+from bilevel.followers.learners.losses import Logistic, Multinomial
 from bilevel.online.classifier import OnlineClassifier
+from bilevel.online.divergence import Window, check_step
 from bilevel.online.inputs import positive, read_batch, settle_classes
-
-#: A step diverges if it moves its own batch's scores by this many nats, on average, and some feature is
-#: `_UNEVEN` times the median one. Features that are all large still learn, as in a perceptron, so they may
-#: swing `_UNEVEN` times as far.
-_LARGEST_SWING, _UNEVEN = 1e3, 1e2
 
 
 class SGDClassifier(OnlineClassifier):
@@ -40,6 +36,7 @@ class SGDClassifier(OnlineClassifier):
     def __init__(self, rate: float = 0.1) -> None:
         self.rate = positive(rate, "rate")
         self._classes: Array | None = None
+        self._window: Window | None = None
 
     def __repr__(self) -> str:
         return f"SGDClassifier(rate={self.rate:g})"
@@ -74,11 +71,19 @@ class SGDClassifier(OnlineClassifier):
         else:
             (coef, intercept), seen = self._weights_for(rows), self.class_count_
         encoded = encode(labels, known)
-        step, shift = loss_gradient(log_loss(known), rows, encoded, coef, intercept)
-        step *= -self.rate
-        self._refuse_divergence(rows, step)
+        loss, scores = log_loss(known), rows @ coef.T + intercept
+        descents = loss.derivative(scores, encoded) * (-self.rate / len(rows))
+        step = descents.T @ rows
+        # The checks cost as much as a step, so they wait for one whose tangent lowers the loss by over 1.
+        if is_large := not np.vdot(step, step) <= self.rate:
+            check_step(rows, step, self.rate)
+        if is_large or self._window:
+            self._window = (self._window or Window()).after(rows, encoded, scores, loss, self.rate)
         step += coef
-        self.coef_, self.intercept_ = step.reshape(-1, rows.shape[1]), np.ravel(intercept - self.rate * shift)
+        self.coef_, self.intercept_ = (
+            step.reshape(-1, rows.shape[1]),
+            np.ravel(intercept + descents.sum(axis=0)),
+        )
         self.class_count_ = seen + np.bincount(encoded > 0 if is_binary else encoded, minlength=len(known))
         self._classes = known
         return self
@@ -93,6 +98,13 @@ class SGDClassifier(OnlineClassifier):
         scores = self.decision_function(X)
         return log_loss(self.classes_).probabilities(scores)
 
+    def watch(self, window: Window | None, X: Array, y: Array) -> Window | None:
+        """Check for divergence on a batch that is about to be filtered. The filter keeps the window."""
+        if not (window or self._window):
+            return None
+        encoded, scores = encode(y, self.classes_), self.decision_function(X)
+        return (window or Window()).after(X, encoded, scores, log_loss(self.classes_), self.rate)
+
     def _weights_for(self, rows: Array) -> tuple[Array, Array]:
         coef, intercept = self.weights
         if rows.shape[1] != coef.shape[-1]:
@@ -101,24 +113,6 @@ class SGDClassifier(OnlineClassifier):
                 "Give the same features in every batch."
             )
         return coef, intercept
-
-    def _refuse_divergence(self, rows: Array, step: Array) -> None:
-        """The log-loss has bounded slopes, so a rate that is far too large gives wild weights, seldom NaN."""
-        # A swing is about |step|² / rate, which costs less to find than the swing itself.
-        if np.vdot(step, step) <= self.rate * _LARGEST_SWING / 20:
-            return
-        with np.errstate(all="ignore"):
-            swing = np.abs(rows @ np.atleast_2d(step).T).max(axis=1).mean()
-            sizes = np.abs(rows).max(axis=0)
-            usual = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
-            if swing <= _LARGEST_SWING * (1 if sizes.max() > _UNEVEN * usual else _UNEVEN):
-                return
-            raise DataError(
-                f"SGD diverges at rate={self.rate:g}: one step would move the scores by {swing:.1e}. "
-                f"The scale of feature {sizes.argmax()} is {sizes.max():.3g}, and the median scale is "
-                f"{usual:.3g}. Standardise the features, or lower the rate to about "
-                f"{1 / sizes.max() ** 2:.0e}."
-            )
 
 
 def log_loss(classes: Array) -> Logistic | Multinomial:

@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
+from sklearn.metrics import log_loss
 
 import bilevel as bl
 from bilevel.online import Combine, Reject, SGDClassifier
@@ -103,6 +104,38 @@ def test_divergence_names_the_rate_and_the_scale(n_classes, factor, wrap):
 @pytest.mark.parametrize("scale", [16, 255])
 def test_unscaled_pixels_that_can_be_learned_are_not_called_divergent(scale):
     assert train(SGDClassifier(0.1), (scale * TRAIN[0], TRAIN[1])).score(scale * TEST[0], TEST[1]) > 0.85
+
+
+def with_idle_feature(scale, seed=0, noise=0.5):
+    """Feature 0 decides the label, with 86% accuracy at this noise. Feature 1 is near 3 `scale`."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(3200, 3))
+    X[:, 1] = scale * (X[:, 1] + 3)
+    return X, (X[:, 0] + noise * rng.normal(size=3200) > 0).astype(int)
+
+
+@pytest.mark.parametrize("scale", [10, 30, 100])
+@pytest.mark.parametrize("wrap", ["plain", "reject", "combine"])
+def test_a_learner_stuck_at_chance_says_so_and_its_advice_works(scale, wrap):
+    X, y = with_idle_feature(scale)
+    with pytest.raises(bl.DataError, match=r"rate=0\.1.*scale of feature 1") as caught:
+        train(WRAPPERS[wrap](SGDClassifier(0.1)), (X, y), 200, classes=[0, 1])
+    advised = float(str(caught.value).split()[-1].rstrip("."))
+    model = train(SGDClassifier(advised), (X, y), 200, classes=[0, 1])
+    assert log_loss(y, model.predict_proba(X)) < 1  # It was over 5.
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        with_idle_feature(3),  # At chance at first.
+        with_idle_feature(1, noise=1e9),  # At chance for good: there is nothing to learn.
+        (255 * np.tile(TRAIN[0], 12), TRAIN[1] // 5),  # Large steps that learn slowly.
+        (np.random.default_rng(0).normal(size=(500, 2000)), np.arange(500) % 2),
+    ],
+)
+def test_a_healthy_stream_is_not_called_divergent(data):
+    assert train(SGDClassifier(0.1), data, 150, classes=[0, 1]).class_count_.sum() == 150 * 32
 
 
 def test_an_absurd_rate_is_called_divergent():

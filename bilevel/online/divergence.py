@@ -1,0 +1,88 @@
+"""Notice a learning rate that is too large for the features.
+
+A classifier's loss has bounded slopes, so such a rate gives weights that oscillate, and seldom NaN. Features
+that are all large often still learn, as in a perceptron, so a large step alone is no error.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.errors import DataError
+from bilevel.followers.learners.losses import Loss
+
+#: One step diverges if it moves its own batch's scores by `_LARGEST_MOVE` on average, and either some feature
+#: is `_UNEVEN` times the median one or rate × scale² is `_ABSURD`. Pixels up to 255 at rate 0.1 give 6.5e3.
+_LARGEST_MOVE, _UNEVEN, _ABSURD = 1e3, 1e2, 1e5
+#: A gradient step overshoots if rate × curvature > 2, and the logistic loss has curvature E[x²] / 4.
+_STABLE = 8.0
+#: A window's least batches, rows, and rows outside its commonest class. Noise then moves κ by under 0.2.
+_BATCHES, _ROWS, _MINORITY = 25, 800, 20
+#: Below this κ (Cohen 1960), predictions are little better than chance.
+_CHANCE = 0.2
+
+
+def check_step(X: Array, step: Array, rate: float) -> None:
+    """Raise if the change `step` in the weights, shape (d,) or (K, d), is far too large for the batch `X`."""
+    sizes = np.abs(X).max(axis=0)
+    if sizes.max() <= min(_UNEVEN * _median(sizes), np.sqrt(_ABSURD / rate)):
+        return
+    with np.errstate(all="ignore"):
+        move = np.abs(X @ np.atleast_2d(step).T).max(axis=1).mean()
+    if not move <= _LARGEST_MOVE:
+        _refuse(rate, f"one step would move the scores by {move:.1e}", sizes, sizes.max())
+
+
+@dataclass(frozen=True)
+class Window:
+    """Sums over the latest batches, each predicted before it was learned.
+
+    A model is stuck if in two windows running the rate is unstable, the predictions are at chance, and the
+    loss is over twice that of scores of 0. The first window alone is like that for many that go on to learn.
+
+    Attributes:
+        confusion: Counts by label and prediction.
+        moments: Σ x and Σ x², shape (2, d).
+        excess_loss: The loss, less twice that of scores of 0.
+    """
+
+    batches: int = 0
+    confusion: Any = 0
+    moments: Any = 0.0
+    excess_loss: float = 0.0
+    follows_failure: bool = False
+
+    def after(self, X: Array, y: Array, scores: Array, loss: Loss, rate: float) -> "Window | None":
+        """Add a batch, with `y` encoded. Return None if the model proves healthy; raise if it is stuck."""
+        K = 2 if scores.ndim == 1 else scores.shape[1]
+        cells = 2 * (y > 0) + (scores > 0) if K == 2 else K * y + scores.argmax(axis=1)
+        counts = self.confusion + np.bincount(cells, minlength=K * K).reshape(K, K)
+        moments = self.moments + np.array([X.sum(axis=0), np.einsum("ij,ij->j", X, X)])
+        excess = self.excess_loss + np.sum(loss.value(scores, y) - 2 * loss.value(0 * scores, y))
+        rows = counts.sum()
+        if self.batches + 1 < _BATCHES or rows < _ROWS or rows - counts.sum(axis=1).max() < _MINORITY:
+            return Window(self.batches + 1, counts, moments, excess, self.follows_failure)
+        accuracy, chance = np.trace(counts) / rows, counts.sum(axis=0) @ counts.sum(axis=1) / rows**2
+        means, squares = moments / rows
+        # Both are lower bounds on the largest eigenvalue of E[x xᵀ].
+        curvature = max(squares.max(), means @ means)
+        if rate * curvature <= _STABLE or excess <= 0 or accuracy - chance >= _CHANCE * (1 - chance):
+            return None
+        if self.follows_failure:
+            symptom = f"the scores oscillate, and the accuracy on the last {rows} rows is {accuracy:.0%}"
+            _refuse(rate, f"{symptom}, where chance gives {chance:.0%}", np.sqrt(squares), np.sqrt(curvature))
+        return Window(follows_failure=True)
+
+
+def _median(sizes: Array) -> float:
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+
+
+def _refuse(rate: float, symptom: str, sizes: Array, scale: float) -> NoReturn:
+    raise DataError(
+        f"SGD diverges at rate={rate:g}: {symptom}. The scale of feature {sizes.argmax()} is "
+        f"{sizes.max():.3g}, and the median scale is {_median(sizes):.3g}. Standardise the features, or "
+        f"lower the rate to about {scale**-2:.0e}."
+    )
