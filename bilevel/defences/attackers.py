@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
+from bilevel import solvers
 from bilevel.arrays import Array, Point
 from bilevel.defences.base import Defence
 from bilevel.errors import SolverError
 from bilevel.expressions.values import current_values
 from bilevel.followers.learners import Fit, Learner
 from bilevel.problem import Problem
-from bilevel.solvers.calls import SOLVED, solve_accurately
 
 #: More poison than this is copies of this many rows, so that the attacker's problem stays small.
 MOST_DISTINCT = 10
@@ -158,8 +158,7 @@ def _nearest(point: Point, limits: list[cp.Constraint]) -> Point:
     """Move a start inside `limits`, if they can be met. A search from outside ends at a weaker attack."""
     distance = sum(cp.sum_squares(variable - value) for variable, value in point.items())
     projection = cp.Problem(cp.Minimize(distance), limits)
-    status = solve_accurately(projection, tol_gap_abs=1e-6, tol_gap_rel=1e-6, tol_feas=1e-7)
-    return current_values(point) if status in SOLVED else point
+    return current_values(point) if solvers.solve(projection).is_solved else point
 
 
 def mean_loss(model: Learner, fit: Fit, rows: Rows) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bilevel.errors import DataError
-from bilevel.plots.axes import new_axes
+from bilevel.plots.axes import literal, new_axes
 from bilevel.result import Evaluation, Result
 
 
@@ -59,9 +59,9 @@ def change_by_feature(
     height = 0.8 / len(classes)
     for k, label in enumerate(classes):
         offsets = np.arange(len(shown)) + (k + 0.5) * height - 0.4
-        ax.barh(offsets, means[k, shown], height, label=_literal(f"class {label}"))
+        ax.barh(offsets, means[k, shown], height, label=literal(f"class {label}"))
     ax.set_yticks(
-        np.arange(len(shown)), [f"feature {j}" if names is None else _literal(names[j]) for j in shown]
+        np.arange(len(shown)), [f"feature {j}" if names is None else literal(names[j]) for j in shown]
     )
     ax.axvline(0, color="0.3", linewidth=0.8)
     ax.set(xlabel="mean change", ylim=(len(shown) - 0.5, -0.5))
@@ -86,8 +86,3 @@ def regression_lines(x: ArrayLike, before: ArrayLike, after: ArrayLike, ax: Any 
         ax.plot(ends, line(ends), color=colour, label=f"{name}, slope {round(line.deriv()(0), 9) + 0.0:.3g}")
     ax.legend(frameon=False)
     return ax
-
-
-def _literal(text: str) -> str:
-    """Keep matplotlib from reading a user's dollar signs as mathematics."""
-    return str(text).replace("$", r"\$")

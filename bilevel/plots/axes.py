@@ -14,3 +14,8 @@ def new_axes(rows: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
     return axes
+
+
+def literal(text: Any) -> str:
+    """Keep matplotlib from reading a user's dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")

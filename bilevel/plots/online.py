@@ -7,7 +7,7 @@ import numpy as np
 
 from bilevel.errors import InputError
 from bilevel.online import Poison, Trace
-from bilevel.plots.axes import new_axes
+from bilevel.plots.axes import literal, new_axes
 
 _LABELS = {
     "error": "test error",
@@ -44,7 +44,7 @@ def stream_curves(
             ax.axvspan(start, min(stop, steps[-1]), gid=f"attack-{start}-{stop}", **shade)
     for name in names:
         values = np.array([table[name] for table in tables])
-        (line,) = ax.plot(steps, values.mean(axis=0), label=label.format(name).replace("$", r"\$"), **style)
+        (line,) = ax.plot(steps, values.mean(axis=0), label=literal(label.format(name)), **style)
         if len(runs) > 1:
             ax.fill_between(
                 steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.15, lw=0

@@ -8,17 +8,16 @@ import cvxpy as cp
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
+from bilevel import solvers
 from bilevel.arrays import Array, Point
-from bilevel.errors import InputError, ModelError, NoResponseError
+from bilevel.errors import InputError, MethodError, ModelError, NoResponseError
 from bilevel.expressions.regions import attribute_box, read_relation
 from bilevel.expressions.rewriting import sound_problem, substitute
 from bilevel.expressions.values import store_value, value_at
 from bilevel.followers.argmin import Argmin
-from bilevel.methods.exact import global_
 from bilevel.modelling.form import Form
 from bilevel.plots.axes import new_axes
 from bilevel.problem import Problem
-from bilevel.solvers.calls import solve_accurately
 
 Limits = tuple[float, float]
 
@@ -156,8 +155,10 @@ def _solved(problem: Problem, x: cp.Variable, y: cp.Variable) -> _Mark | None:
     if not {x, y} <= set(problem.variables()):
         return None
     before = {variable: variable.value for variable in (x, y)}
-    is_global = global_.obstacle(problem.normal_form()) is None
-    result = problem.solve("global" if is_global else "auto", time_limit=_SECONDS)
+    try:
+        result = problem.solve("global", time_limit=_SECONDS)
+    except MethodError:
+        result = problem.solve(time_limit=_SECONDS)
     for variable, value in before.items():
         store_value(variable, value)
     if result.value is None or not result.solution:
@@ -173,7 +174,7 @@ def _span(variable: cp.Variable, constraints: list[cp.Constraint]) -> list[float
     twins = {v: cp.Variable(v.shape, bounds=list(attribute_box(v))) for v in present}
     convex = [substitute(item, twins) for item in constraints if item.is_dcp()]
     problems = [sound_problem(sense(cp.sum(twins[variable])), convex) for sense in (cp.Minimize, cp.Maximize)]
-    return [problem.value if solve_accurately(problem) == cp.OPTIMAL else np.nan for problem in problems]
+    return [problem.value if solvers.solve(problem).is_solved else np.nan for problem in problems]
 
 
 def _frame(variable: cp.Variable, constraints: list[cp.Constraint], marks: Array) -> Limits:

@@ -5,7 +5,6 @@ It runs no user code. On Linux it imports the libraries once and forks, so a fre
 
 import contextlib
 import ctypes
-import functools
 import importlib
 import json
 import multiprocessing
@@ -25,7 +24,8 @@ from typing import IO, Any
 import cvxpy as cp
 import psutil
 
-from bilevel import expressions, followers, methods, modelling
+from bilevel import bounds, expressions, followers, methods, modelling, solvers
+from bilevel.solvers.branching import limit_threads
 from bilevel.study import machine, stages
 from bilevel.study.stages import Job
 
@@ -172,7 +172,7 @@ def _enter(
         outbox.send_bytes(json.dumps(fields, allow_nan=False).encode())
 
     try:
-        _pin_highs(threads)
+        limit_threads(threads)
         stage(job, scratch, report)
     except BaseException as error:
         reason = f"{type(error).__name__}: {error}"
@@ -181,24 +181,13 @@ def _enter(
     report(modules=[name for name in new if name.partition(".")[0] in _LIBRARIES_SAFE_TO_FORK])
 
 
-@functools.cache
-def _pin_highs(threads: int) -> None:
-    """HiGHS reads no environment variable, but keeps the thread pool of its first run."""
-    import highspy
-
-    highs = highspy.Highs()
-    highs.setOptionValue("output_flag", False)
-    highs.setOptionValue("threads", threads)
-    highs.run()
-
-
 def _warm_up(threads: int) -> None:
     """Do the imports that the first solve would do, so that no method is charged for them."""
-    for layer in (expressions, followers, modelling, methods):
+    for layer in (expressions, solvers, followers, modelling, bounds, methods):
         found = pkgutil.walk_packages(layer.__path__, f"{layer.__name__}.", onerror=lambda name: None)
         _preload(module.name for module in found)
     if threads == 1:  # More would start threads, which do not survive a fork.
-        _pin_highs(threads)
+        limit_threads(threads)
     machine.versions()
     x = cp.Variable(2)
     cp.Problem(cp.Minimize(cp.sum_squares(x)), [x >= 1]).get_problem_data("CLARABEL")
@@ -219,9 +208,9 @@ def _is_running(process: psutil.Process) -> bool:
 
 def _death(code: int | None, output: Path) -> str:
     how = f"signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"exit code {code}"
-    last_words = ""
+    printed = ""
     if output.is_file():
         with output.open("rb") as file:
             file.seek(max(0, output.stat().st_size - 300))
-            last_words = file.read().decode(errors="replace").strip()
-    return f"died with {how}" + (f", after printing: {last_words}" if last_words else "")
+            printed = file.read().decode(errors="replace").strip()
+    return f"died with {how}" + (f", after printing: {printed}" if printed else "")
