@@ -10,6 +10,7 @@ h = -w. With the weights s ℓ″ of another loss it is one Newton step (Pregibo
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -56,15 +57,6 @@ class RowChanges(NamedTuple):
         rows = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
         return cls(int(units.max()) + 1, units[rows], rows, -(weights * residuals)[rows], weights[rows])
 
-    def batches(self) -> Iterator[tuple[Array, Array]]:
-        """Yield B units with k rows each, and their entries, shape (B, k)."""
-        sizes = np.bincount(self.units, minlength=self.count)
-        first = np.cumsum(sizes) - sizes
-        for size in np.unique(sizes[sizes > 0]):
-            units = np.flatnonzero(sizes == size)
-            for part in np.array_split(units, min(1 + len(units) * size // _BATCH_ROWS, len(units))):
-                yield part, first[part, None] + np.arange(size)
-
 
 class Influence:
     """The Hessian H = Σ wᵢxᵢxᵢᵀ + ridge I of a weighted least-squares problem, whitened.
@@ -77,6 +69,7 @@ class Influence:
         rows: The rows uᵢ, so that the scores move by `rows @ φ`; shape (n, rank).
         null: As columns, the directions of θ that the rows leave free.
         condition: About the factor by which whitening magnifies the rounding of X.
+        turn, is_regular: After `reweighted`, the old φ is `turn @ φ`; and whether no direction is near flat.
     """
 
     def __init__(
@@ -100,9 +93,25 @@ class Influence:
         lengths = np.sqrt(np.einsum("i,ij,ij->j", weights, Z, Z))
         self.condition = float(np.max(np.abs(root) * lengths[:, None], initial=1.0))
         if self.condition > _WELL_CONDITIONED:
-            values, vectors = np.linalg.eigh(self.hessian(weights))
-            turn = vectors / np.sqrt(np.maximum(values, RANK_TOLERANCE))
-            self.rows, self.basis = self.rows @ turn, self.basis @ turn
+            self._whiten_again()
+        self.turn, self.is_regular = np.eye(self.rank), True
+
+    def reweighted(self, weights: Array) -> "Influence":
+        """Return the Hessian under other weights, with the same rank and with the fixed effects held.
+
+        A direction that has lost its curvature keeps a trace, so that it moves only if a row is put there.
+        """
+        other = copy(self)
+        other.weights = weights
+        vars(other).pop("leverages", None)
+        other._whiten_again()
+        return other
+
+    def _whiten_again(self) -> None:
+        values, vectors = np.linalg.eigh(self.hessian(self.weights))
+        self.is_regular = bool(values.min(initial=1.0) > _LEAST_PIVOT * values.max(initial=0.0))
+        self.turn = vectors / np.sqrt(np.maximum(values, _DAMPING * values.max(initial=_LEAST_PIVOT)))
+        self.rows, self.basis = self.rows @ self.turn, self.basis @ self.turn
 
     @property
     def rank(self) -> int:
@@ -171,10 +180,19 @@ class Influence:
     def unit_steps(self, changes: RowChanges, *, strict: bool = False) -> Array:
         """Return the change in θ after each unit's change alone, shape (count, p)."""
         steps = np.zeros((changes.count, len(self.basis)))
-        for units, entries in changes.batches():
+        for units, entries in equal_sized(np.bincount(changes.units, minlength=changes.count)):
             rows, gradients, weights = (part[entries] for part in changes[2:])
             steps[units] = self.steps(rows, gradients, weights, strict=strict)
         return steps
+
+
+def equal_sized(sizes: Array) -> Iterator[tuple[Array, Array]]:
+    """For groups of these sizes laid end to end, yield B groups of size k and their places, shape (B, k)."""
+    first = np.cumsum(sizes) - sizes
+    for size in np.unique(sizes[sizes > 0]):
+        groups = np.flatnonzero(sizes == size)
+        for part in np.array_split(groups, min(1 + len(groups) * size // _BATCH_ROWS, len(groups))):
+            yield part, first[part, None] + np.arange(size)
 
 
 def solve_batch(matrices: Array, vectors: Array) -> Array:

@@ -1,0 +1,44 @@
+"""A `RowProblem` as a certificate, and its check. The check derives the bound again from the data."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from bilevel.arrays import Array
+from bilevel.bounds.base import Certificate
+from bilevel.bounds.rows.floors import floors
+from bilevel.bounds.rows.statement import RowProblem
+from bilevel.errors import DataError
+from bilevel.followers.learners.data import as_array
+from bilevel.followers.learners.labels import encode, find_classes
+
+NAME = "changed_rows"
+#: The inner products in a pass over pairs, which take about a second: all pairs of up to 12,000 units.
+PAIRS = 1.5e8
+
+
+def certify(
+    problem: RowProblem, X: Array, y: Array, is_expired: Callable[[], bool], sense: int = 1
+) -> Certificate:
+    """Bound the problem."""
+    values, proof, _ = floors(problem, X, y, is_expired)
+    data = {field.name: getattr(problem, field.name) for field in fields(problem)}
+    return Certificate(NAME, proof, float(values.min()), sense, data)
+
+
+def check(certificate: Certificate, X: Any, y: Any) -> float:
+    """Return the bound for the problem that the certificate states."""
+    problem, X = RowProblem(**certificate.data), as_array(X, "X", 2)
+    classes = find_classes(y) if problem.loss == "logistic" else None
+    if classes is not None and len(classes) != 2:
+        raise DataError(
+            f"y has {len(classes)} classes, and the certificate is for two. Pass the clean labels."
+        )
+    y = as_array(y, "y", 1) if classes is None else encode(y, classes)
+    shape = len(problem.weights), problem.goals.shape[1] - 1 - problem.intercept
+    if X.shape != shape or len(y) != len(X):
+        raise DataError(
+            f"X has shape {X.shape} and y has {len(y)} rows, but the certificate is for the shape {shape}. "
+            "Pass the unattacked data."
+        )
+    return float(floors(problem, X, y).values.min())
