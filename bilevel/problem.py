@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import cvxpy as cp
 import numpy as np
@@ -12,20 +11,20 @@ from bilevel.arrays import Point
 from bilevel.errors import MethodError, ModelError
 from bilevel.expressions.values import current_values, store_value
 from bilevel.followers.base import Follower
-from bilevel.methods.base import Method, Proposal, Run
-from bilevel.methods.checking import checked_result
-from bilevel.methods.choice import automatic_methods, explain, named_method, read_options
+from bilevel.methods.base import Method, Run
+from bilevel.methods.choice import automatic_methods, explain, named_method
 from bilevel.methods.local.scp import first_step_problem
+from bilevel.methods.running import run_methods
 from bilevel.modelling.evaluation import FEASIBILITY_TOLERANCE, evaluate
 from bilevel.modelling.form import Form
-from bilevel.modelling.preflight import check_start, false_statement, needs_no_change
+from bilevel.modelling.preflight import check_start, scaled_to_shortfall, unchanged
 from bilevel.modelling.reading import read_problem
 from bilevel.modelling.reformulation.export import to_cvxpy
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.single_level import SingleLevelProgram
 from bilevel.modelling.start import into_region, read_point, unattacked
 from bilevel.result import Evaluation, Result, Status
-from bilevel.solvers.calls import installed_solver
+from bilevel.solvers import installed_solver
 
 
 class _Text(str):
@@ -93,6 +92,7 @@ class Problem:
         time_limit: float | None = None,
         seed: int = 0,
         verbose: bool = False,
+        prove: bool | Literal["thorough"] = True,
         gap_tolerance: float = 1e-6,
         feasibility_tolerance: float = FEASIBILITY_TOLERANCE,
         **options: Any,
@@ -106,6 +106,7 @@ class Problem:
             warm_start: Start from the variables' present values.
             time_limit: Seconds after which the best point so far is checked and returned, as on Ctrl-C.
             verbose: Print each iterate to standard error.
+            prove: False skips the search for a bound, and "thorough" spends longer on it.
             gap_tolerance: The relative gap up to which the status is "optimal".
             feasibility_tolerance: The relative violation up to which a constraint is met.
             **options: The method's own. One that it would ignore is an error.
@@ -113,6 +114,8 @@ class Problem:
         began = time.perf_counter()
         if time_limit is not None and not time_limit >= 0:
             raise MethodError(f"time_limit is {time_limit!r}. Give a number of seconds, or None.")
+        if prove not in (True, False, "thorough"):
+            raise MethodError(f"prove is {prove!r}. Give True, False or 'thorough'.")
         if not (gap_tolerance >= 0 and feasibility_tolerance > 0):
             raise MethodError("gap_tolerance must be at least 0, and feasibility_tolerance above 0.")
         form = self.normal_form()
@@ -127,15 +130,10 @@ class Problem:
             methods: Iterable[Method] = automatic_methods(form, solver, options)
         else:
             methods = [named_method(method, form, solver, start is not None, options)]
-        for chosen in methods:
-            run = Run(
-                first, bool(given), solver, seed, time_limit, gap_tolerance, feasibility_tolerance, verbose
-            )
-            run.is_automatic = method == "auto"
-            result, may_go_on = _attempt(form, chosen, run, read_options(chosen, options), began)
-            del run  # It holds an iterate, which may be as large as the data.
-            if not may_go_on:
-                break
+        limit = None if time_limit == np.inf else time_limit
+        run = Run(first, bool(given), solver, seed, limit, gap_tolerance, feasibility_tolerance, verbose)
+        run.is_automatic, run.prove = method == "auto", prove
+        result = run_methods(form, methods, run, options, began)
         self.restore(result)
         return result
 
@@ -162,7 +160,12 @@ class Problem:
             raise ModelError(
                 f"The point has no value for {', '.join(missing)}. Pass {{variable: array}} for each."
             )
-        return evaluate(form, values, tolerance)
+        found = evaluate(form, values, tolerance)
+        if found.feasible and found.residuals["goals"] > 0:
+            # Only a narrow miss can depend on how far the unattacked data are from the goals.
+            finer = scaled_to_shortfall(form, unchanged(form, 0, tolerance))
+            return found if finer is form else evaluate(finer, values, tolerance)
+        return found
 
     def gradient(self) -> Point:
         """Return the total derivative of the objective in each leader variable, at the current values.
@@ -202,29 +205,3 @@ class Problem:
                 "The followers depend on each other, so they have no joint derivative. Use 'global'."
             )
         return Responses(form, unattacked(form, given=current_values(form.leaders)))
-
-
-def _attempt(form: Form, method: Method, run: Run, options: Any, began: float) -> tuple[Result, bool]:
-    """Run one method and check its answer. Also say whether another method should have a try."""
-    build_time = time.perf_counter() - began
-    time_limit = None if run.time_limit is None else max(0.0, run.time_limit - build_time)
-    run = replace(run, label=method.name, sense=form.sense, time_limit=time_limit)
-    interrupted = False
-    try:
-        if (broken := false_statement(form, run.feasibility_tolerance)) is not None:
-            proposal = Proposal(Status.INFEASIBLE, notes=(f"The constraint {broken} is false.",))
-        elif (clean := needs_no_change(form, run.seed, run.feasibility_tolerance)) is not None:
-            proposal = Proposal(
-                Status.LOCAL, clean, form.floor, notes=("The goal already holds: nothing was changed.",)
-            )
-        else:
-            proposal = method.solve(form, run, options)
-    except KeyboardInterrupt:
-        interrupted = True
-        proposal = Proposal(Status.FEASIBLE, notes=("Interrupted: this is the best checked point so far.",))
-    finally:
-        run.close()
-    if run.expired and proposal.status in (Status.FEASIBLE, Status.NOT_FOUND):
-        proposal = replace(proposal, notes=(*proposal.notes, "The time limit was reached."))
-    result = checked_result(form, run, proposal, method.name, build_time)
-    return result, result.status == Status.NOT_FOUND and not interrupted and not run.expired

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ import cvxpy as cp
 
 from bilevel.arrays import Array
 
-#: A value and a bound that differ by less than this have no gap, so that 1e-12 against 0 is none.
 GAP_FLOOR = 1e-9
 
 
@@ -38,10 +38,14 @@ class Step(NamedTuple):
     violation: float
 
 
-def relative_gap(value: float, bound: float) -> float:
-    """Return |value - bound| / |value|, or 0 where they differ by less than `GAP_FLOOR`."""
-    distance = abs(value - bound)
-    return 0.0 if distance <= GAP_FLOOR else distance / max(abs(value), GAP_FLOOR)
+def relative_gap(value: float, bound: float, resolution: float = 0.0) -> float:
+    """Return |value - bound| / |value|, or 1 for a value of 0; but 0 where both are within `resolution` of 0.
+
+    An optimum of 0 has no relative gap to close. `resolution` must follow the objective's units.
+    """
+    if value == bound or max(abs(value), abs(bound)) <= resolution:
+        return 0.0
+    return abs(value - bound) / abs(value) if value else 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,7 @@ class Evaluation:
         residuals: The worst of each kind: "constraints", "goals", and "follower" (its KKT residual).
         reasons: Why the point does not count; empty if it does.
         solution: The leader's values and the followers' responses.
+        scales: The size of each follower variable, against which the goals were judged.
     """
 
     value: float
@@ -65,6 +70,7 @@ class Evaluation:
     residuals: Mapping[str, float]
     reasons: tuple[str, ...]
     solution: Mapping[cp.Variable, Array] = field(repr=False)
+    scales: Mapping[cp.Variable, Array] = field(default_factory=dict, repr=False)
 
     @property
     def feasible(self) -> bool:
@@ -91,7 +97,9 @@ class Result:
         history: The method's iterates.
         residuals: See `Evaluation.residuals`.
         certificate: What `bound` or "infeasible" rests on, where the method can hand it over.
-        build_time, solve_time, check_time: Seconds spent reading the problem, in the method, and refitting.
+        build_time, solve_time, check_time: Seconds spent reading the problem, in the method, and on the
+            refit and the proofs.
+        interrupted: Whether Ctrl-C ended the solve. A loop over solves should then end too.
     """
 
     status: Status
@@ -110,11 +118,7 @@ class Result:
     risk: float | None = None
     effort: float | None = None
     certificate: Any = None
-
-    @property
-    def interrupted(self) -> bool:
-        """Whether Ctrl-C ended the solve. A loop over solves should then end too."""
-        return any(note.startswith("Interrupted") for note in self.notes)
+    interrupted: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -130,6 +134,8 @@ class Result:
             rows.append(("made of", f"risk {self.risk:.6g}, effort {self.effort:.6g}"))
         gap = "" if self.gap is None else f" (gap {self.gap:.2g})"
         rows.append(("bound", "none proved" if self.bound is None else f"{self.bound:.8g}{gap}"))
+        if self.value is not None and self.bound is not None and self.status != Status.OPTIMAL:
+            rows.append(("known", _in_words(self.value, self.bound)))
         solver = f" with {self.solver}" if self.solver else ""
         steps = f", {self.history[-1].iteration} iterations" if len(self.history) > 1 else ""
         rows.append(("method", f"{self.method}{solver}{steps}"))
@@ -140,3 +146,13 @@ class Result:
         rows.append(("time", "{:.3f} s build, {:.3f} s solve, {:.3f} s check".format(*times)))
         rows += [("note", note) for note in self.notes]
         return "\n".join(f"{label:<8} {text}" for label, text in rows)
+
+
+def _in_words(value: float, bound: float) -> str:
+    """Say what a gap means, with the bound rounded away from the value so that the sentence stays true."""
+    digits = next((k for k in range(4, 17) if f"{value:.{k}g}" != f"{bound:.{k}g}"), 17)
+    is_lower = bound <= value
+    limit = float(Context(digits, ROUND_FLOOR if is_lower else ROUND_CEILING).create_decimal(repr(bound)))
+    if is_lower:
+        return f"an attack costs {value:.{digits}g}; none costs less than {limit:.{digits}g}"
+    return f"an attack reaches {value:.{digits}g}; none reaches more than {limit:.{digits}g}"

@@ -3,8 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import cvxpy as cp
 from tqdm.auto import tqdm
@@ -27,6 +27,9 @@ class Proposal:
             UNBOUNDED with a proof, or NOT_FOUND. Never OPTIMAL: the check derives that from `bound`.
         point: The leader's values, and the responses that it proposes for optimistic followers.
         bound: A proved lower bound on `Form.objective`, for the problem as posed.
+        resolution: Where the value and the bound are both within this of 0, they have no gap. It follows
+            the objective's units, as `Outcome.resolution` does.
+        interrupted: Whether Ctrl-C ended the search. A method that has nothing to add lets it pass.
     """
 
     status: Status
@@ -35,6 +38,12 @@ class Proposal:
     solver: str | None = None
     notes: tuple[str, ...] = ()
     certificate: Any = None
+    resolution: float = 0.0
+    interrupted: bool = False
+
+    def noting(self, note: str) -> "Proposal":
+        """Return a copy with one more note."""
+        return replace(self, notes=(*self.notes, note))
 
 
 @dataclass
@@ -45,6 +54,7 @@ class Run:
         start: A read-only value for each leader variable, inside the boxes and balls.
         has_own_start: Whether the user gave any of it, through `start` or `warm_start`.
         is_automatic: Whether "auto" chose the method, which must then end in reasonable time by itself.
+        prove: Whether a bound is wanted. If not, a method skips work that serves only its proof.
         best: The best recorded point that seemed feasible; it is checked and returned after Ctrl-C.
         latest: The last point that was recorded with an approximate value, if it came after `best`.
     """
@@ -58,6 +68,7 @@ class Run:
     feasibility_tolerance: float = FEASIBILITY_TOLERANCE
     verbose: bool = False
     is_automatic: bool = False
+    prove: bool | Literal["thorough"] = True
     label: str = ""
     sense: int = 1
     history: list[Step] = field(default_factory=list)
@@ -81,6 +92,11 @@ class Run:
     def expired(self) -> bool:
         """Whether the time limit has passed."""
         return self.seconds_left == 0.0
+
+    def for_method(self, name: str, sense: int, spent: float) -> "Run":
+        """Return a new run with these settings, for a method that begins `spent` seconds into the solve."""
+        left = None if self.time_limit is None else max(0.0, self.time_limit - spent)
+        return replace(self, label=name, sense=sense, time_limit=left, history=[], _began=time.perf_counter())
 
     def silent(self, start: Point) -> "Run":
         """Return a run for an inner problem: the same settings and deadline, its own record, no output."""

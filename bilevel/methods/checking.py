@@ -1,13 +1,15 @@
-"""Turn a method's proposal into a result, by a fresh refit."""
+"""Turn a method's proposal into a result: refit at its point, test its claims, and add the best bound."""
 
 import time
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
 
 from bilevel.arrays import Point
+from bilevel.bounds import Certificate, best_certificate
 from bilevel.methods.base import Proposal, Run
-from bilevel.modelling.evaluation import evaluate
+from bilevel.modelling.evaluation import evaluate, reaches_floor
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
 from bilevel.result import Evaluation, Result, Status, relative_gap
@@ -19,65 +21,104 @@ _UNDERCUT = 1e-4
 def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_time: float) -> Result:
     """Grade the proposal. Its status is lowered, or raised to "optimal", by what the check finds."""
     solve_time, began = run.elapsed, time.perf_counter()
-    status, bound, notes = proposal.status, proposal.bound, list(proposal.notes)
-    found, value, gap = None, None, None
-    if status in (Status.INFEASIBLE, Status.UNBOUNDED):
-        value, bound = form.sense * (np.inf if status == Status.INFEASIBLE else -np.inf), None
-    else:
-        found, status = _best_checked(form, run, proposal, notes)
-    if found is not None:
-        value, minimised = found.value, form.sense * found.value
-        if bound is not None and minimised < bound and relative_gap(minimised, bound) > _UNDERCUT:
-            notes.append(
-                "The method's bound is withdrawn: the checked point is better, so rounding has spoilt it."
-            )
-            bound = None
-        if np.isfinite(form.floor) and minimised - form.floor <= 1e-14 * max(1.0, abs(form.floor)):
-            bound = form.floor
-        if bound is not None and np.isfinite(bound):
-            bound = min(bound, minimised)
-            gap = relative_gap(minimised, bound)
-            status = Status.OPTIMAL if gap <= run.gap_tolerance else status
-    solution = {
-        variable: np.array(array, dtype=float)
-        for variable, array in (found.solution if found else {}).items()
-    }
+    found, claim = _checked(form, run, proposal)
+    claim = _with_bound(form, run, claim, found)
+    value, gap = None if found is None else found.value, None
+    if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
+        value = form.sense * (np.inf if claim.status == Status.INFEASIBLE else -np.inf)
+    bound = claim.bound if claim.bound is not None and np.isfinite(claim.bound) else None
+    if found is not None and bound is not None:
+        gap = relative_gap(form.sense * found.value, bound, claim.resolution)
+    elif claim.status != Status.NOT_FOUND:
+        bound = None
+    if claim.status == Status.NOT_FOUND:
+        claim = claim.noting("No feasible point was found. That does not prove that there is none.")
+    if claim.interrupted:
+        claim = claim.noting("Interrupted: this is the best checked point so far.")
+    solution = {v: np.array(array, dtype=float) for v, array in (found.solution if found else {}).items()}
     for array in solution.values():
         array.flags.writeable = False
     return Result(
-        status=status,
+        status=Status.OPTIMAL if gap is not None and gap <= run.gap_tolerance else claim.status,
         value=value,
-        bound=None if bound is None or not np.isfinite(bound) else float(form.sense * bound + 0.0),
+        bound=None if bound is None else float(form.sense * bound + 0.0),
         gap=gap,
         solution=MappingProxyType(solution),
         method=method,
-        solver=proposal.solver,
+        solver=claim.solver,
         history=tuple(run.history),
         residuals=MappingProxyType(dict(found.residuals if found else {})),
-        notes=(*notes, *(note for follower in form.followers for note in follower.notes())),
+        notes=(*claim.notes, *(note for follower in form.followers for note in follower.notes())),
         build_time=build_time,
         solve_time=solve_time,
         check_time=time.perf_counter() - began,
         risk=found.risk if found else None,
         effort=found.effort if found else None,
-        certificate=proposal.certificate,
+        certificate=claim.certificate,
+        interrupted=claim.interrupted,
     )
 
 
-def _best_checked(
-    form: Form, run: Run, proposal: Proposal, notes: list[str]
-) -> tuple[Evaluation | None, Status]:
+def _checked(form: Form, run: Run, claim: Proposal) -> tuple[Evaluation | None, Proposal]:
+    """Return the best point that passes the refit, and the proposal with the status that this supports."""
+
     def check(point: Point) -> Evaluation:
         return evaluate(form, into_region(form, point), run.feasibility_tolerance)
 
-    if proposal.point is not None:
-        found = check(proposal.point)
-        if found.feasible:
-            return found, Status.LOCAL if proposal.status == Status.LOCAL else Status.FEASIBLE
-        notes.append(f"The method's last point failed the check. {found.reasons[0]}")
+    if claim.status == Status.UNBOUNDED:
+        return None, claim
+    if claim.point is not None:
+        if (found := check(claim.point)).feasible:
+            return found, claim if claim.status == Status.LOCAL else replace(claim, status=Status.FEASIBLE)
+        claim = claim.noting(f"The method's last point failed the check. {found.reasons[0]}")
     fallbacks = [run.best, run.latest, None if form.is_cyclic else run.start]
     passed = [found for point in fallbacks if point is not None and (found := check(point)).feasible]
-    if passed:
-        return min(passed, key=lambda found: form.sense * found.value), Status.FEASIBLE
-    notes.append("No feasible point was found. That does not prove that there is none.")
-    return None, Status.NOT_FOUND
+    if not passed:
+        return None, claim if claim.status == Status.INFEASIBLE else replace(claim, status=Status.NOT_FOUND)
+    if claim.status == Status.INFEASIBLE:
+        note = "The method found the constraints in conflict, but this point meets them within the tolerance."
+        claim = replace(claim, bound=None, certificate=None, notes=(note,))
+    return min(passed, key=lambda found: form.sense * found.value), replace(claim, status=Status.FEASIBLE)
+
+
+def _with_bound(form: Form, run: Run, claim: Proposal, found: Evaluation | None) -> Proposal:
+    """Return the proposal with the highest bound that the method, the signs or another proof gives."""
+    if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
+        return claim
+    value = np.inf if found is None else form.sense * found.value
+    if found is not None and reaches_floor(form, found):
+        return replace(claim, bound=min(form.floor, value), resolution=abs(value - form.floor))
+    claim = _unless_beaten(claim, value)
+    has_gap = (
+        claim.bound is None or not relative_gap(value, claim.bound, claim.resolution) <= run.gap_tolerance
+    )
+    if not (has_gap and run.prove) or claim.interrupted:
+        return claim
+    known = claim.certificate if isinstance(claim.certificate, Certificate) else None
+    try:
+        best = best_certificate(
+            form,
+            found,
+            prove=run.prove,
+            known=known,
+            seconds=run.seconds_left,
+            gap_tolerance=run.gap_tolerance,
+        )
+    except KeyboardInterrupt:
+        return replace(claim, interrupted=True)
+    if best is None or best.bound <= (-np.inf if claim.bound is None else claim.bound):
+        return claim
+    if best.bound == np.inf and found is None:
+        notes = (f"No attack exists, by {best.proof}.",)
+        return replace(claim, status=Status.INFEASIBLE, bound=None, certificate=best, notes=notes)
+    return _unless_beaten(replace(claim, bound=best.bound, certificate=best), value)
+
+
+def _unless_beaten(claim: Proposal, value: float) -> Proposal:
+    """Move a bound down to a checked value that is just below it; withdraw it if the value is far below."""
+    if claim.bound is None or claim.bound <= value:
+        return claim
+    if relative_gap(value, claim.bound, claim.resolution) <= _UNDERCUT:
+        return replace(claim, bound=value)
+    note = "A bound is withdrawn: the checked point is better, so rounding has spoilt it."
+    return replace(claim, bound=None, certificate=None).noting(note)

@@ -1,40 +1,33 @@
 """Followers whose KKT systems are affine leave a convex program, which cvxpy solves globally."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
 
+from bilevel import solvers
 from bilevel.arrays import Array, Point
-from bilevel.errors import SolverError, TooLargeError
+from bilevel.errors import TooLargeError
 from bilevel.expressions.regions import Box
 from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import current_values
 from bilevel.methods.base import Method, NoOptions, Proposal, Run
-from bilevel.methods.local.steps.general import step_program, step_units, too_large
+from bilevel.methods.local.steps.general import step_program, too_large
 from bilevel.methods.local.steps.iterate import Iterate
 from bilevel.methods.local.steps.model import Model
-from bilevel.methods.local.steps.setup import first_weights
 from bilevel.methods.local.steps.sparsity import untouched
+from bilevel.methods.local.steps.step import Weights
 from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.reformulation.export import to_cvxpy
 from bilevel.modelling.responses import Responses
 from bilevel.result import Status
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import Outcome, Verdict
 
-#: The solver's value is trusted to this share of the objective's unit: its tolerances are tighter.
-_ACCURACY = 1e-8
-
-
-class _Solved(NamedTuple):
-    status: str
-    point: Point | None = None
-    value: float = np.inf
-    bound: float | None = None
+#: A sparser attack is taken if it costs at most this share more. The default gap is ten times as wide.
+_TIE = 1e-7
 
 
 def obstacle(form: Form) -> str | None:
@@ -84,95 +77,76 @@ def solve(form: Form, run: Run, options: NoOptions) -> Proposal:
         raise TooLargeError(f"The convex program is too large: {size}. Use method='scp', or edit fewer rows.")
     solver = run.solver or "CLARABEL"
     if _has_choice(form):
-        found = _solve_kkt(form, run, solver)
+        found, point = _solve_kkt(form, run, solver)
     else:
         responses = Responses(form, run.start)
         require_determined(responses)
-        found = _sparsest(form, responses, run, solver, _solve_reduced(form, responses, run, solver))
-    if found.status in (cp.INFEASIBLE, cp.UNBOUNDED):
+        found, point = _solve_reduced(form, responses, run, solver, prove=True)
+        point = point and _sparsest(form, responses, run, solver, found.value, point)
+    if found.status == Verdict.INFEASIBLE:
         return Proposal(
-            Status(found.status), solver=solver, notes=(f"{solver} found a certificate of this.",)
+            Status.INFEASIBLE, solver=solver, notes=("A Farkas certificate of this was checked.",)
         )
-    if found.point is None:
-        if run.expired or found.status == cp.USER_LIMIT:
-            notes = () if run.expired else (f"{solver} ran out of iterations. Name another solver=.",)
-            return Proposal(Status.NOT_FOUND, solver=solver, notes=notes)
-        raise SolverError(
-            f"{solver} ended with the status {found.status!r}. Name another solver=, or rescale."
-        )
-    effort = form.effort_at(found.point)
-    run.record(found.point, found.value - effort, effort, approximate=True)
-    status = Status.LOCAL if found.status == cp.OPTIMAL else Status.FEASIBLE
-    return Proposal(status, found.point, found.bound, solver)
+    if found.status == Verdict.UNBOUNDED:
+        return Proposal(Status.UNBOUNDED, solver=solver, notes=("A feasible point and a ray were checked.",))
+    if point is None:
+        notes = () if run.expired else (f"{found.reason}. Name another solver=.",)
+        return Proposal(Status.NOT_FOUND, solver=solver, notes=notes)
+    effort = form.effort_at(point)
+    run.record(point, found.value - effort, effort, approximate=True)
+    if found.bound == -np.inf:
+        return Proposal(Status.FEASIBLE, point, solver=solver, notes=(f"No bound: {found.reason}.",))
+    return Proposal(Status.LOCAL, point, max(found.bound, form.floor), solver, resolution=found.resolution)
 
 
-def _solve_kkt(form: Form, run: Run, solver: str) -> _Solved:
+def _solve_kkt(form: Form, run: Run, solver: str) -> tuple[Outcome, Point | None]:
     """Keep the followers' variables, among whose optimal values the leader may choose."""
     problem = to_cvxpy(form)
-    if (status := solve_accurately(problem, solver, run.seconds_left)) not in SOLVED:
-        return _Solved(status)
-    value = float(problem.value) * (1 if isinstance(problem.objective, cp.Minimize) else -1)
-    point = run.start | current_values(v for v in problem.variables())
-    return _Solved(status, point, value, value - _ACCURACY * abs(value) if status == cp.OPTIMAL else None)
+    found = solvers.solve(problem, solver, run.seconds_left, prove=True)
+    return found, run.start | current_values(problem.variables()) if found.is_solved else None
 
 
-def _solve_reduced(form: Form, responses: Responses, run: Run, solver: str) -> _Solved:
-    """Substitute θ = θ₀ + J(v - v₀), which is exact here, and solve in units that suit the answer."""
+def _solve_reduced(
+    form: Form, responses: Responses, run: Run, solver: str, *, prove: bool = False
+) -> tuple[Outcome, Point | None]:
+    """Substitute θ = θ₀ + J(v - v₀), which is exact here, and solve for the change v - v₀."""
     iterate = Iterate(Model(form, "all"), responses)
-    weights = first_weights(iterate)
-    units, found = step_units(iterate.model, weights), None
-    is_curved = any(np.any(a) for a in iterate.model.curvature.values())
-    for _ in range(2):
-        # OSQP stalls on most LPs in units that suit the other solvers, and finishes in smaller ones.
-        for share in (1e-2, 1e-3, 1.0) if solver == "OSQP" and not is_curved else (1.0,):
-            shrunk = {v: share * unit for v, unit in units.items()}
-            program = step_program(iterate, weights._replace(proximal=0.0), shrunk, hard=True)
-            status = solve_accurately(program.problem, solver, run.seconds_left)
-            if status != cp.USER_LIMIT or run.expired:
-                break
-        if status not in SOLVED or (found is not None and status != cp.OPTIMAL):
-            return found or _Solved(status)
-        value = float(program.problem.value) * weights.worth
-        bound = max(form.floor, value - _ACCURACY * max(weights.worth, abs(value)))
-        found = _Solved(status, program.point(), value, bound if status == cp.OPTIMAL else None)
-        if abs(value) >= 0.05 * weights.worth:
-            break
-        weights = weights._replace(worth=max(abs(value), 1e-6 * weights.worth))
-    return found or _Solved(cp.SOLVER_ERROR)
+    units = {variable: np.ones(()) for variable in form.leaders}
+    program = step_program(iterate, Weights(0.0, units, [], 1.0), units, hard=True)
+    found = solvers.solve(program.problem, solver, run.seconds_left, prove=prove)
+    return found, program.point() if found.is_solved else None
 
 
-def _sparsest(form: Form, responses: Responses, run: Run, solver: str, found: _Solved) -> _Solved:
+def _sparsest(form: Form, responses: Responses, run: Run, solver: str, value: float, point: Point) -> Point:
     """Among equally good sparse attacks, return one with exact zeros that prefers later entries.
 
     An interior-point solver returns the middle of a tie, which changes more rows; a simplex returns any end.
     """
-    if found.point is None or found.bound is None or not (masks := list(untouched(form, found.point, 1e-6))):
-        return found
+    if not (masks := list(untouched(form, point, 1e-6))):
+        return point
 
-    def on_support(point: Point, share: float) -> Form:
+    def on_support(near: Point, share: float) -> Form:
         narrowed = dict(form.narrowed)
-        for distance, mask in untouched(form, point, share):
+        for distance, mask in untouched(form, near, share):
             box = Box(np.where(mask, distance.centre, -np.inf), np.where(mask, distance.centre, np.inf))
             narrowed[distance.variable] = box & narrowed.get(distance.variable, box)
         return replace(form, narrowed=narrowed)
 
-    supports = [on_support(found.point, 1e-6)]
+    supports = [on_support(point, 1e-6)]
     tilt = [
         cp.norm1(cp.multiply(distance.weights * _earliness(~mask), distance.variable - distance.centre))
         for distance, mask in masks
         if distance.kind == "l1" and distance in form.effort.penalties and not mask.all()
     ]
     if tilt:
-        tilted = _solve_reduced(
-            replace(form, objective=form.objective + 1e-3 * sum(tilt)), responses, run, solver
-        )
-        supports = supports if tilted.point is None else [on_support(tilted.point, 1e-4), *supports]
+        tilted_form = replace(form, objective=form.objective + 1e-3 * sum(tilt))
+        if (tilted := _solve_reduced(tilted_form, responses, run, solver)[1]) is not None:
+            supports.insert(0, on_support(tilted, 1e-4))
     for support in supports:
-        again = _solve_reduced(support, responses, run, solver)
-        if again.point is not None and again.value - found.value <= 10 * (found.value - found.bound):
-            point = {v: support.region.boxes[v].clip(value) for v, value in again.point.items()}
-            return found._replace(point=point, value=again.value)
-    return found
+        again, sparse = _solve_reduced(support, responses, run, solver)
+        if sparse is not None and again.value - value <= _TIE * abs(value):
+            return {v: support.region.boxes[v].clip(entries) for v, entries in sparse.items()}
+    return point
 
 
 def _earliness(changed: Array) -> Array:

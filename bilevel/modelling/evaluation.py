@@ -5,18 +5,20 @@ from collections.abc import Mapping
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array, Point, unflatten
+from bilevel.arrays import Array, Point, accumulate, unflatten
 from bilevel.errors import NoResponseError
 from bilevel.expressions.regions import read_relation
 from bilevel.expressions.values import value_at
 from bilevel.followers.base import Follower, Response
 from bilevel.modelling.form import Form, total
 from bilevel.modelling.ties import optimistic_choice
-from bilevel.modelling.violations import attribute_violation, natural_size, violation
+from bilevel.modelling.violations import attribute_violation, largest_change, natural_size, violation
 from bilevel.result import Evaluation
 
 #: The relative violation up to which a constraint counts as met.
 FEASIBILITY_TOLERANCE = 1e-6
+#: A risk counts as 0 if moving the model by this share of its scale changes it by as much as it is.
+_VANISHING_MOVE = 1e-7
 
 
 def evaluate(
@@ -35,7 +37,7 @@ def evaluate(
             return Evaluation(np.nan, np.nan, np.nan, {}, {}, (str(error),), leader_point)
         accepted = follower.accept(point, response, tolerance) if follower.is_optimistic else None
         point.update(response.values if accepted is None else accepted)
-        scales.update(unflatten(response.scale(), follower.variables))
+        scales.update(unflatten(form.scale_of(response), follower.variables))
         if accepted is None and form.is_cyclic:
             reasons.append(
                 f"The values given for {follower.name} are not its best response to the other followers."
@@ -44,12 +46,9 @@ def evaluate(
             open_to_choice.append(follower)
     point.update(optimistic_choice(form, point, {f: fresh[f] for f in open_to_choice}, tolerance))
 
-    own = {f"the bounds and type of {v.name()}": attribute_violation(form, v, point) for v in form.leaders}
-    for distance, radius in form.region.balls:
-        excess = (distance.groups(point[distance.variable]) - radius) / np.where(radius > 0, radius, 1.0)
-        own[_numbered(f"the budget on the {distance}", own)] = float(np.max(excess, initial=0.0))
-    for constraint in (*form.region.others, *form.statements):
-        own[_numbered(_describe(constraint, "a constraint"), own)] = violation(constraint, point, scales)
+    own = _limit_violations(form, point, scales, {})
+    if any(0 < size <= tolerance for size in own.values()):
+        own = _limit_violations(form, point, scales, _leader_units(form, fresh))
     goals: dict[str, float] = {}
     for constraint in form.goals:
         goals[_numbered(_describe(constraint, "a goal"), goals)] = violation(constraint, point, scales)
@@ -72,8 +71,44 @@ def evaluate(
         "goals": max(goals.values(), default=0.0),
         "follower": max((response.residual for response in fresh.values()), default=0.0),
     }
-    return Evaluation(
-        form.sense * (risk + effort) + 0.0, risk, effort, violations, residuals, tuple(reasons), point
+    value = form.sense * (risk + effort) + 0.0
+    return Evaluation(value, risk, effort, violations, residuals, tuple(reasons), point, scales)
+
+
+def _limit_violations(form: Form, point: Point, scales: Point, units: Point) -> dict[str, float]:
+    found = {
+        f"the bounds and type of {v.name()}": attribute_violation(form, v, point, units.get(v, 1.0))
+        for v in form.leaders
+    }
+    for distance, radius in form.region.balls:
+        unit = np.min(units.get(distance.variable, 1.0))
+        excess = (distance.groups(point[distance.variable]) - radius) / np.where(radius > 0, radius, unit)
+        found[_numbered(f"the budget on the {distance}", found)] = float(np.max(excess, initial=0.0))
+    for limit in (*form.region.others, *form.statements):
+        found[_numbered(_describe(limit, "a constraint"), found)] = violation(limit, point, scales, units)
+    return found
+
+
+def _leader_units(form: Form, responses: Mapping[Follower, Response]) -> Point:
+    """Return a unit for each leader entry: 1, or less if a smaller move shifts a follower by its scale."""
+    effects: Point = {}
+    for response in responses.values():
+        weights = np.random.default_rng(0).uniform(0.5, 1, len(response.theta)) / response.scale()
+        accumulate(effects, {v: np.abs(effect) for v, effect in response.pull(weights).items()})
+    return {v: 1 / np.fmax(effects[v], 1.0) for v in form.leaders if v in effects}
+
+
+def reaches_floor(form: Form, found: Evaluation) -> bool:
+    """Whether each term is as low as its sign allows: the effort to rounding, the risk as a goal would be."""
+    if not (np.isfinite(form.floor) and found.effort - form.floor <= 1e-14 * abs(form.floor)):
+        return False
+    scales = {**{v: np.zeros(()) for v in form.leaders}, **found.scales}
+    return all(
+        np.all(
+            abs(value_at(term, found.solution))
+            <= largest_change(term, found.solution, scales, _VANISHING_MOVE)
+        )
+        for _, term in form.risk_terms
     )
 
 

@@ -14,8 +14,11 @@ from bilevel.expressions.penalties import Penalty, read_penalty
 from bilevel.expressions.regions import Ball, Box, attribute_box, integer_mask, read_ball, read_box
 from bilevel.expressions.terms import Term, split_terms
 from bilevel.expressions.values import value_at
-from bilevel.followers.base import Follower
+from bilevel.followers.base import Follower, Response
 from bilevel.followers.learners.model import LinearModel
+
+#: Only this share of a value counts as its size: the rest may be an offset, as with Unix times.
+_OFFSET_SHARE = 1e-3
 
 
 class Effort(NamedTuple):
@@ -49,6 +52,7 @@ class Form:
         goals: The constraints that involve a follower's variables.
         narrowed: Further bounds that a method has put on leader variables.
         is_relaxed: Whether a method has dropped integrality.
+        scale_share: Goals are judged against this share of the followers' scales; see `preflight`.
     """
 
     sense: int
@@ -60,6 +64,7 @@ class Form:
     is_cyclic: bool = False
     narrowed: Mapping[cp.Variable, Box] = field(default_factory=dict)
     is_relaxed: bool = False
+    scale_share: float = 1.0
 
     def refreshed(self) -> "Form":
         """Return a copy that has cached nothing."""
@@ -77,6 +82,10 @@ class Form:
     def model_variables(self) -> tuple[cp.Variable, ...]:
         """The followers' variables, in the order of the flat θ."""
         return tuple(variable for follower in self.followers for variable in follower.variables)
+
+    def scale_of(self, response: Response) -> Array:
+        """Return the size of each entry of a follower's solution, against which goals are judged."""
+        return self.scale_share * np.maximum(response.scale(), _OFFSET_SHARE * np.abs(response.theta))
 
     def involves_model(self, node: cp.Expression | cp.Constraint) -> bool:
         """Whether `node` holds a follower's variable."""

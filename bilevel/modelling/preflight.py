@@ -1,5 +1,7 @@
 """What can be settled at the unattacked data, before any method runs."""
 
+from dataclasses import replace
+
 import cvxpy as cp
 import numpy as np
 
@@ -10,6 +12,12 @@ from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region, unattacked
 from bilevel.modelling.violations import violation
+from bilevel.result import Evaluation
+
+#: Below this shortfall the scales shrink with it, so that the default tolerance leaves 1e-4 of it at most.
+_SMALL_SHORTFALL = 1e-2
+#: They stop where the default tolerance meets the accuracy of a fit, 1e-10 of its scale.
+_LEAST_SHARE = 1e-4
 
 
 def check_start(form: Form, start: Point) -> None:
@@ -35,11 +43,22 @@ def false_statement(form: Form, tolerance: float) -> cp.Constraint | None:
     return next((limit for limit in form.statements if violation(limit, {}, {}) > tolerance), None)
 
 
-def needs_no_change(form: Form, seed: int, tolerance: float) -> Point | None:
-    """Return the unattacked data if they meet every goal at the least effort that there can be."""
+def unchanged(form: Form, seed: int, tolerance: float) -> Evaluation | None:
+    """Grade the unattacked data, if the problem asks only for the least effort that meets some goals."""
     if form.risk_terms or not form.goals or form.is_cyclic or not np.isfinite(form.floor):
         return None
     point = into_region(form, unattacked(form, seed))
     if form.effort_at(point) - form.floor > 1e-14 * abs(form.floor):
         return None
-    return point if evaluate(form, point, tolerance).feasible else None
+    return evaluate(form, point, tolerance)
+
+
+def scaled_to_shortfall(form: Form, clean: Evaluation | None) -> Form:
+    """Return the form with its goals judged against how far the unattacked data are from them.
+
+    A goal that is missed by little, beside the followers' scales, would otherwise hold before any change.
+    """
+    shortfall = 0.0 if clean is None else clean.residuals.get("goals", 0.0)
+    if not 0 < shortfall < _SMALL_SHORTFALL:
+        return form
+    return replace(form, scale_share=max(shortfall / _SMALL_SHORTFALL, _LEAST_SHARE))

@@ -70,7 +70,7 @@ class Responses(Response):
         return super().push_rows(variable, rows, moves)
 
     def scale(self) -> Array:
-        return np.concatenate([np.zeros(0), *(part.scale() for part in self.parts)])
+        return np.concatenate([np.zeros(0), *map(self.form.scale_of, self.parts)])
 
     def undetermined(self) -> Array:
         return np.asarray(block_diag(np.zeros((0, 0)), *(part.undetermined() for part in self.parts)))
