@@ -81,8 +81,8 @@ def solve(form: Form, run: Run, options: NoOptions) -> Proposal:
     else:
         responses = Responses(form, run.start)
         require_determined(responses)
-        found, point = _solve_reduced(form, responses, run, solver, prove=True)
-        point = point and _sparsest(form, responses, run, solver, found.value, point)
+        found, point = _solve_reduced(form, responses, run, solver)
+        point = point and _sparsest(form, responses, run, found.value, point)
     if found.status == Verdict.INFEASIBLE:
         return Proposal(
             Status.INFEASIBLE, solver=solver, notes=("A Farkas certificate of this was checked.",)
@@ -107,17 +107,17 @@ def _solve_kkt(form: Form, run: Run, solver: str) -> tuple[Outcome, Point | None
 
 
 def _solve_reduced(
-    form: Form, responses: Responses, run: Run, solver: str, *, prove: bool = False
+    form: Form, responses: Responses, run: Run, solver: str = "CLARABEL"
 ) -> tuple[Outcome, Point | None]:
     """Substitute θ = θ₀ + J(v - v₀), which is exact here, and solve for the change v - v₀."""
     iterate = Iterate(Model(form, "all"), responses)
     units = {variable: np.ones(()) for variable in form.leaders}
     program = step_program(iterate, Weights(0.0, units, [], 1.0), units, hard=True)
-    found = solvers.solve(program.problem, solver, run.seconds_left, prove=prove)
+    found = solvers.solve(program.problem, solver, run.seconds_left, prove=True)
     return found, program.point() if found.is_solved else None
 
 
-def _sparsest(form: Form, responses: Responses, run: Run, solver: str, value: float, point: Point) -> Point:
+def _sparsest(form: Form, responses: Responses, run: Run, value: float, point: Point) -> Point:
     """Among equally good sparse attacks, return one with exact zeros that prefers later entries.
 
     An interior-point solver returns the middle of a tie, which changes more rows; a simplex returns any end.
@@ -140,10 +140,10 @@ def _sparsest(form: Form, responses: Responses, run: Run, solver: str, value: fl
     ]
     if tilt:
         tilted_form = replace(form, objective=form.objective + 1e-3 * sum(tilt))
-        if (tilted := _solve_reduced(tilted_form, responses, run, solver)[1]) is not None:
+        if (tilted := _solve_reduced(tilted_form, responses, run)[1]) is not None:
             supports.insert(0, on_support(tilted, 1e-4))
     for support in supports:
-        again, sparse = _solve_reduced(support, responses, run, solver)
+        again, sparse = _solve_reduced(support, responses, run)
         if sparse is not None and again.value - value <= _TIE * abs(value):
             return {v: support.region.boxes[v].clip(entries) for v, entries in sparse.items()}
     return point

@@ -25,7 +25,7 @@ def natural_size(
 ) -> Array:
     """Return about how much each entry moves when every variable moves by its own scale; positive.
 
-    A variable that `scales` lacks has the scale max(1, |value|). An entry that does not move gets `otherwise`.
+    A variable that `scales` lacks has the scale max(1, |value|). An entry that stays put gets `otherwise`.
     """
     size = largest_change(expression, point, scales, _PROBE) / _PROBE
     return np.where((size > 0) & np.isfinite(size), size, otherwise)
@@ -37,7 +37,7 @@ def largest_change(
     scales: Mapping[cp.Variable, Array],
     share: float,
 ) -> Array:
-    """Return each entry's largest change over a few random moves of the variables by `share` of their scales."""
+    """Return each entry's largest change in a few random moves of the variables by `share` of a scale."""
     rng, here = np.random.default_rng(0), value_at(expression, point)
     change = np.zeros(expression.shape)
     # Integers hold still beside continuous variables: the M of a link must not loosen it.

@@ -1,7 +1,9 @@
 """Solve a cone program: scale it, call the solver, and keep only the claims whose evidence checks."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from bilevel.solvers.tolerances import ACCURACY, CLOSED_GAP, REDUCED_ACCURACY
 _RESCALINGS = 2
 #: An entry of a rough solution under this share of the largest may stand for 0, and gives no unit.
 _SIGNIFICANT = 1e-5
+#: A value and a bound within this share of the resolution are 0 to rounding: no other units would help.
+_ZERO = 1e-6
 
 
 def solve_cone_program(
@@ -40,49 +44,71 @@ def solve_cone_program(
     if not all(np.isfinite(part).all() for part in (program.P.data, program.q, program.A.data, program.b)):
         return Outcome(Verdict.FAILED, reason="the program's data are not finite")
     deadline = time.perf_counter() + (np.inf if seconds is None else seconds)
-    best, near, bound = None, None, -np.inf
-    for _ in range(1 + _RESCALINGS):
-        scaling = scaling_for(program, near)
-        scaled = scaling.apply(program)
-        start = None if warm is None or len(warm) != len(program.b) else scaling.scaled_multipliers(warm)
-        found = _checked(scaled, solver, deadline, accuracy, iterations, start)
-        x, z = found.x, found.z
-        outcome = replace(
-            found,
-            x=None if x is None else scaling.columns * x,
-            z=None if z is None else scaling.multipliers(z),
-        )
+    settings = _Settings(solver, deadline, accuracy, iterations)
+    best, bound = None, -np.inf
+    for found in _attempts(program, settings, warm, prove):
         if found.status in (Verdict.INFEASIBLE, Verdict.UNBOUNDED):
-            return outcome
-        if x is None or z is None or found.status == Verdict.LIMIT:
-            break
+            return found
+        bound = max(bound, found.bound)
         if found.is_solved:
-            value = program.value(scaling.columns * x)
-            if prove:
-                bound = max(bound, program.offset + scaling.unit * evidence.dual_bound(scaled, x, z))
-            if best is None or abs(value - bound) < abs(best.value - bound) or bound == -np.inf:
-                resolution = best.resolution if best else 10 * accuracy * scaling.unit
-                best = replace(outcome, value=value, resolution=resolution)
-            if not prove or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
+            if best is None:
+                best = found
+            elif abs(found.value - bound) <= abs(best.value - bound):
+                best = replace(found, resolution=best.resolution)
+            is_zero = max(abs(best.value), abs(bound)) <= _ZERO * best.resolution
+            if not prove or is_zero or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
                 break
-        if not (np.isfinite(x).all() and x.any()):
-            break
-        near = scaling.columns * np.where(np.abs(x) > _SIGNIFICANT * np.max(np.abs(x)), x, 0.0)
     if best is None:
         return Outcome(found.status, reason=found.reason)
     reason = f"{solver}'s dual point failed its check" if prove and bound == -np.inf else best.reason
-    return replace(best, bound=float(bound), reason=reason)
+    return replace(best, bound=bound, reason=reason)
 
 
-def _checked(
-    program: ConeProgram,
-    solver: str,
-    deadline: float,
-    accuracy: float,
-    iterations: int | None = None,
-    warm: Array | None = None,
-) -> Outcome:
+class _Settings(NamedTuple):
+    solver: str
+    deadline: float
+    accuracy: float
+    iterations: int | None
+
+
+def _attempts(
+    program: ConeProgram, settings: _Settings, warm: Array | None, prove: bool
+) -> Iterator[Outcome]:
+    """Yield outcomes in the program's own units: from each guess at the scale, and then at its solution."""
+    for by_violation in (True, False):
+        near = None
+        for _ in range(1 + _RESCALINGS):
+            scaling = scaling_for(program, near, by_violation=by_violation)
+            scaled = scaling.apply(program)
+            start = None if warm is None or len(warm) != len(program.b) else scaling.scaled_multipliers(warm)
+            found = _checked(scaled, settings, start)
+            x, z = found.x, found.z
+            if found.is_solved and x is not None and z is not None:
+                bound = evidence.dual_bound(scaled, x, z) if prove else -np.inf
+                # On a polyhedron this finds the exact zeros, and the digits that the solver left.
+                exact = evidence.feasible_point(scaled, x) if prove and scaled.cones.is_polyhedral else None
+                x = x if exact is None or scaled.value(exact) > scaled.value(x) + settings.accuracy else exact
+                found = replace(
+                    found,
+                    value=program.value(scaling.columns * x),
+                    bound=float(program.offset + scaling.unit * bound),
+                    resolution=10 * settings.accuracy * scaling.unit,
+                )
+            yield replace(
+                found,
+                x=None if x is None else scaling.columns * x,
+                z=None if z is None else scaling.multipliers(z),
+            )
+            if found.status == Verdict.LIMIT:
+                return
+            if x is None or not (np.isfinite(x).all() and x.any()):
+                break
+            near = scaling.columns * np.where(np.abs(x) > _SIGNIFICANT * np.max(np.abs(x)), x, 0.0)
+
+
+def _checked(program: ConeProgram, settings: _Settings, warm: Array | None) -> Outcome:
     """Solve a scaled program, and check a claim that it is infeasible or unbounded."""
+    solver, deadline, accuracy, iterations = settings
 
     def run(name: str, asked: ConeProgram, tolerance: float = accuracy) -> Outcome:
         if (seconds := deadline - time.perf_counter()) <= 0:

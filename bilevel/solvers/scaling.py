@@ -23,6 +23,10 @@ _OUTLIER = 3.0
 _REWEIGHTINGS = 3
 #: The weight of a constant that the origin satisfies. It may be a loose bound, which says little about units.
 _SLACK_WEIGHT = 1e-4
+#: The weight of an entry of a rough solution, which outranks the data.
+_SOLUTION_WEIGHT = 1e2
+#: A violation under this share of the largest may be rounding error, and counts as none.
+_MINOR = 1e-2
 
 
 def fit_exponents(design: sp.csr_array, magnitudes: Array, weights: Array | float = 1.0) -> Array:
@@ -84,39 +88,50 @@ class Scaling:
         return replace(self, rows=1 / self.rows, unit=1 / self.unit).multipliers(z)
 
 
-def scaling_for(program: ConeProgram, near: Array | None = None) -> Scaling:
+def scaling_for(program: ConeProgram, near: Array | None = None, *, by_violation: bool = True) -> Scaling:
     """Return the scaling that brings the entries, and the likely solution, near 1.
 
-    `near` is a rough solution. Its size then replaces the guess that the constants give.
+    The matrix settles the sizes of the variables relative to each other. Their common size comes from
+    `near`, a rough solution; without one, from the constraints that the origin violates most, since a
+    solution lies at least that far away; and without `by_violation`, from all constants alike.
     """
     cones, rotated = program.cones, _rotated_cones(program)
     A, b = _sum_and_difference(program.A, rotated), _sum_and_difference(program.b, rotated)
     (m, n), entries, curvature = A.shape, A.tocoo(), program.P.diagonal()
-    is_binding = (cones.nearby(program.b) != program.b) | (np.arange(m) >= cones.zero + cones.nonneg)
-    # Each part lists entries: the factors that multiply them, with m + n for the objective's; size; weight.
     every_row, every_column, objective, nothing = np.arange(m), m + np.arange(n), m + n, m + n + 1
+    # Each part lists entries: up to three factors that multiply them, their size, and their weight.
     parts = [
+        (every_row, nothing, nothing, b, 1.0),
         (entries.row, m + entries.col, nothing, entries.data, 1.0),
-        (every_row, nothing, nothing, b, np.where(is_binding & (near is None), 1.0, _SLACK_WEIGHT)),
         (objective, every_column, nothing, program.q, 1.0),
         (objective, every_column, every_column, curvature, 1.0),
     ]
     if near is not None:
-        parts.append((every_column, nothing, nothing, np.divide(1, near, np.zeros(n), where=near != 0), 1e2))
+        inverse = np.divide(1, near, np.zeros(n), where=near != 0)
+        parts.append((every_column, nothing, nothing, inverse, _SOLUTION_WEIGHT))
     table = np.concatenate([np.stack(np.broadcast_arrays(*part), axis=1) for part in parts])
-    table = table[table[:, 3] != 0]
+    table, ties = table[table[:, 3] != 0], _ties(cones, rotated, n)
     places, count = table[:, :3].astype(np.intp).ravel(), len(table)
     design = sp.csr_array((np.ones(3 * count), places, 3 * np.arange(count + 1)), shape=(count, m + n + 2))
-    ties = _ties(cones, rotated, n)
-    factors = np.exp2(ties @ fit_exponents(design @ ties, np.abs(table[:, 3]), table[:, 4]))
-    rows, columns = factors[:m], factors[m:objective]
+    design, is_telling = design @ ties, cones.largest(cones.nearby(program.b) != program.b) & (near is None)
+    # The 1 that cvxpy puts in these cones is part of the function, and no datum.
+    is_structural = np.isin(cones.owner, cones.owner[rotated])
+    is_structural[cones.zero + cones.nonneg + sum(cones.second_order) :] = True
+    for _ in range(2):
+        is_weighty = is_telling | is_structural | (not by_violation)
+        table[: np.count_nonzero(b), 4] = np.where(is_weighty, 1.0, _SLACK_WEIGHT)[b != 0]
+        factors = np.exp2(ties @ fit_exponents(design, np.abs(table[:, 3]), table[:, 4]))
+        rows, columns, widest = factors[:m], factors[m:objective], np.zeros(m)
+        np.maximum.at(widest, entries.row, np.abs(rows[entries.row] * entries.data * columns[entries.col]))
+        constants, widest = cones.largest(np.abs(rows * b)), cones.largest(widest)
+        distance = np.divide(constants, widest, np.zeros(m), where=is_telling & ~is_structural & (widest > 0))
+        if not (is_minor := (distance > 0) & (distance < _MINOR * np.max(distance, initial=0.0))).any():
+            break
+        is_telling &= ~is_minor
     # Solvers measure residuals against the largest constant, so no row may stay far above the others.
-    largest = np.abs(rows * b)
-    np.maximum.at(largest, entries.row, np.abs(rows[entries.row] * entries.data * columns[entries.col]))
-    largest = cones.largest(largest)
+    largest = np.maximum(constants, widest)
     x = columns if near is None else np.abs(near)
-    costs = np.abs(program.q) * x + curvature * x**2
-    unit = float(np.max(costs, initial=0.0)) or 1 / factors[objective]
+    unit = float(np.max(np.abs(program.q) * x + curvature * x**2, initial=0.0)) or 1 / factors[objective]
     return Scaling(rows / np.where(largest > 0, largest, 1.0), columns, unit, rotated)
 
 
