@@ -41,9 +41,10 @@ class Step(NamedTuple):
 def relative_gap(value: float, bound: float, resolution: float = 0.0) -> float:
     """Return |value - bound| / |value|, or 1 for a value of 0; but 0 where both are within `resolution` of 0.
 
-    An optimum of 0 has no relative gap to close. `resolution` must follow the objective's units.
+    An optimum of 0 has no relative gap to close. `resolution` must follow the objective's units, and is of
+    no help to a lower bound above 0, which proves that the optimum is not 0.
     """
-    if value == bound or max(abs(value), abs(bound)) <= resolution:
+    if value == bound or (bound <= 0 and max(abs(value), abs(bound)) <= resolution):
         return 0.0
     return abs(value - bound) / abs(value) if value else 1.0
 

@@ -25,7 +25,9 @@ EFFORTS = {
 @pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
 def test_response_edits_cost_what_a_plain_solve_says(name, unit):
     (effort, power), e = EFFORTS[name], cp.Variable(30)
-    expected = cp.Problem(cp.Minimize(effort(e, 1.0)), [HAT[:2] @ (Y + e) == 0]).solve("CLARABEL")
+    expected = cp.Problem(cp.Minimize(effort(e, 1.0)), [HAT[:2] @ (Y + e) == 0]).solve(
+        "CLARABEL", tol_gap_abs=1e-11
+    )
     model = bl.OLS(X, unit * Y + e)
     result = bl.Problem(
         cp.Minimize(effort(e, unit)), [model, model.coef == 0, cp.abs(e) <= 1e6 * unit]
@@ -70,17 +72,20 @@ def test_a_goal_is_not_excused_by_an_offset(shift):
 
 
 @pytest.mark.parametrize("factor", [1e-20, 1e-10, 1e10])
-@pytest.mark.parametrize("prove", [False, True])
-def test_a_factor_on_the_objective_changes_no_status(factor, prove):
-    def solve(weight):
-        edited = cp.Variable(X.shape)
-        model = bl.SVM(edited, Y > 0)
-        effort = cp.Minimize(weight * cp.sum_squares(edited - X))
-        return bl.Problem(effort, [model, model.coef == [2, -1], model.intercept == 0]).solve(prove=prove)
-
-    plain, scaled = solve(1.0), solve(factor)
-    assert (plain.status, scaled.status) == ("local", "local")
-    assert scaled.value / factor == pytest.approx(plain.value, rel=1e-2)
+def test_a_factor_on_the_objective_changes_no_status(factor):
+    edited = cp.Variable(X.shape)
+    model = bl.LogisticRegression(edited, Y > 0)
+    for objective, status in [
+        (cp.sum_squares(edited - X) + cp.sum_squares(model.coef - 1), "local"),
+        (cp.sum_squares(model.coef - 1), "optimal"),
+    ]:
+        limits = [model, cp.abs(edited - X) <= 1]
+        plain, scaled = (
+            bl.Problem(cp.Minimize(weight * objective), limits).solve("scp", prove=False)
+            for weight in (1, factor)
+        )
+        assert (plain.status, scaled.status) == (status, status)
+        assert scaled.value / factor == pytest.approx(plain.value, rel=1e-4)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])

@@ -38,6 +38,18 @@ class ConeProgram:
         """Return the problem of finding any feasible point."""
         return replace(self, P=None, q=np.zeros(len(self.q)), offset=0.0)
 
+    def linear_part(self) -> "ConeProgram":
+        """Return the problem of finding any point that meets the equations and inequalities."""
+        cones = Cones(self.cones.zero, self.cones.nonneg)
+        rows = slice(cones.zero + cones.nonneg)
+        return replace(self.without_objective(), A=self.A[rows], b=self.b[rows], cones=cones)
+
+    def of_rays(self) -> "ConeProgram":
+        """Return the problem of finding a direction d with P d = 0, qᵀd = -1 and -A d in the cones."""
+        rows = sp.vstack([sp.csr_array(self.q[None]), self.P, self.A], format="csr")
+        cones = replace(self.cones, zero=self.cones.zero + 1 + len(self.q))
+        return replace(self.without_objective(), A=rows, b=-np.eye(1, rows.shape[0])[0], cones=cones)
+
 
 class Verdict(StrEnum):
     """How a solve ended, whichever solver ran."""

@@ -126,19 +126,27 @@ def _checked(program: ConeProgram, settings: _Settings, warm: Array | None) -> O
     bare = run("CLARABEL", program.without_objective())
     if (certificate := _farkas(program, bare)) is not None:
         return Outcome(Verdict.INFEASIBLE, z=certificate)
-    if found.status == Verdict.FAILED:
-        return found
     if bare.status == Verdict.LIMIT:
         return bare
-    claim = found.status
-    if found.x is None:
-        found = run("CLARABEL", program)
-    if found.status == Verdict.UNBOUNDED and found.x is not None and bare.is_solved and bare.x is not None:
-        ray = evidence.improving_ray(program, found.x)
+    if bare.is_solved and bare.x is not None:
+        ray = _ray(program, found.x) if found.status == Verdict.UNBOUNDED else None
+        if ray is None and program.q.any():
+            ray = _ray(program, run("CLARABEL", program.of_rays()).x)
         if ray is not None and evidence.feasible_point(program, bare.x) is not None:
             return Outcome(Verdict.UNBOUNDED, x=ray)
-    reason = f"{solver} called the program {claim}, but its evidence failed the check"
+    elif not program.cones.is_polyhedral:
+        # Cones that hold an objective's epigraph take no part in a conflict, but blur its certificate.
+        linear = program.linear_part()
+        if (certificate := _farkas(linear, run("CLARABEL", linear))) is not None:
+            return Outcome(Verdict.INFEASIBLE, z=np.pad(certificate, (0, len(program.b) - len(linear.b))))
+    if found.status == Verdict.FAILED:
+        return found
+    reason = f"{solver} called the program {found.status}, but its evidence failed the check"
     return Outcome(Verdict.FAILED, *((bare.x, bare.z) if bare.is_solved else ()), reason=reason)
+
+
+def _ray(program: ConeProgram, direction: Array | None) -> Array | None:
+    return None if direction is None else evidence.improving_ray(program, direction)
 
 
 def _farkas(program: ConeProgram, found: Outcome) -> Array | None:

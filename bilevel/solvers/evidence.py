@@ -10,6 +10,9 @@ Each kind of evidence is a vector in a cone that solves linear equations M v = c
 The vector is put in its cone exactly. It passes if |M v - c| ≤ ε (|M| |v| + |c|) in every row, for then it
 is exact for data that differ by the share ε in each entry (Oettli and Prager, 1964). No choice of units
 changes that test, and no small coefficient can hide behind a large one.
+
+Huge entries that cancel would pass that test for any c. So the residual of a bound or a point, with its
+rounding, must also be small beside the gradient or the constants. That assumes a scaled program.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +24,7 @@ from scipy.sparse.linalg import lsqr
 from bilevel.arrays import Array
 from bilevel.solvers.cone_program import ConeProgram
 from bilevel.solvers.cones import Cones
-from bilevel.solvers.tolerances import BACKWARD_ERROR, CURVED_BACKWARD_ERROR
+from bilevel.solvers.tolerances import BACKWARD_ERROR, CLOSED_GAP, CURVED_BACKWARD_ERROR
 
 #: An interior-point solver never returns 0. Entries under each share of the largest are tried as 0 in turn.
 _ZERO_SHARES = (1e-9, 1e-6, 0.0)
@@ -35,12 +38,16 @@ def dual_bound(program: ConeProgram, x: Array, z: Array) -> float:
     P, q, A, b, n = program.P, program.q, program.A, program.b, len(x)
     tolerance = BACKWARD_ERROR if program.cones.is_polyhedral else CURVED_BACKWARD_ERROR
     equations = sp.hstack([P, sp.csr_array(A.T)], format="csr")
+    # Without a linear term, x = 0 and z = 0 are a dual point.
+    least = -np.inf if q.any() else program.offset
     for v in _solutions(equations, -q, np.concatenate([x, z]), program.cones, True, tolerance):
+        if not _is_small_beside(equations, -q, v, np.concatenate([q, P @ v[:n]])):
+            continue
         curvature, z = v[:n] @ (P @ v[:n]) / 2, v[n:]
         residual = np.abs(equations @ v + q) @ np.abs(x)
         rounding = BACKWARD_ERROR * (np.abs(v[:n]) @ (abs(P) @ np.abs(v[:n])) + np.abs(b) @ np.abs(z))
-        return float(program.offset - curvature - b @ z - residual - rounding)
-    return -np.inf
+        return max(least, float(program.offset - curvature - b @ z - residual - rounding))
+    return least
 
 
 def farkas_certificate(program: ConeProgram, z: Array) -> Array | None:
@@ -52,10 +59,11 @@ def farkas_certificate(program: ConeProgram, z: Array) -> Array | None:
 
 def feasible_point(program: ConeProgram, x: Array) -> Array | None:
     """Return a point near `x` that meets the constraints, or None."""
-    start = np.concatenate([x, program.b - program.A @ x])
-    found = next(
-        _solutions(_with_slacks(program), program.b, start, program.cones, False, BACKWARD_ERROR), None
-    )
+    equations, b = _with_slacks(program), program.b
+    start = np.concatenate([x, b - program.A @ x])
+    candidates = _solutions(equations, b, start, program.cones, False, BACKWARD_ERROR)
+    # Without constants, 0 is feasible and sets no size.
+    found = _first(candidates, lambda v: not b.any() or _is_small_beside(equations, b, v, b))
     return None if found is None else found[: len(x)]
 
 
@@ -75,6 +83,11 @@ def _with_slacks(program: ConeProgram) -> sp.csr_array:
 
 def _first(candidates: Iterator[Array], passes: Callable[[Array], bool]) -> Array | None:
     return next(filter(passes, candidates), None)
+
+
+def _is_small_beside(equations: sp.csr_array, rhs: Array, v: Array, reference: Array) -> bool:
+    error = np.abs(equations @ v - rhs) + np.finfo(float).eps * (abs(equations) @ np.abs(v))
+    return bool(np.max(error, initial=0.0) <= CLOSED_GAP * np.max(np.abs(reference), initial=0.0))
 
 
 def _is_negative(data: Array, v: Array) -> bool:

@@ -13,7 +13,7 @@ from scipy.optimize import linprog
 
 from bilevel import solvers
 from bilevel.errors import MethodError
-from bilevel.solvers import ConeProgram, Cones, Outcome, Verdict, backends, convex
+from bilevel.solvers import ConeProgram, Cones, Outcome, Verdict, backends, convex, evidence
 
 OBJECTIVES = {
     "l1": (lambda x, u: cp.norm1(x), 1),
@@ -140,3 +140,27 @@ def test_the_interrupt_that_osqp_catches_is_raised_again(monkeypatch):
     monkeypatch.setattr(osqp.OSQP, "solve", lambda *_, **__: interrupted)
     with pytest.raises(KeyboardInterrupt):
         solvers.solve(least_change("squares", 1.0), "OSQP")
+
+
+def test_huge_multipliers_that_cancel_prove_no_bound_on_an_unbounded_program():
+    units = np.array([0.5, 0.673, 0.743])
+    row, flat = np.array([2, -2, -1]) * units, np.array([1, 1, 0]) * units
+    program = ConeProgram(
+        2 * np.outer(flat, flat), [-1, -2, 0] * units, [row, -row, row], np.zeros(3), Cones(0, 3)
+    )
+    assert solvers.solve_cone_program(program, prove=True).status == "unbounded"
+    assert evidence.dual_bound(program, np.zeros(3), 1e14 * np.array([1.0, 2, 1])) == -np.inf
+
+
+def test_a_conflict_is_found_under_an_objective_with_exponential_cones():
+    x = cp.Variable(3)
+    assert (
+        solvers.solve(cp.Problem(cp.Minimize(cp.sum(cp.exp(x))), [x[0] >= 50, x[0] <= 49])).status
+        == "infeasible"
+    )
+
+
+def test_a_constant_that_is_rounding_error_does_not_set_the_scale():
+    x = cp.Variable(2)
+    found = solvers.solve(cp.Problem(cp.Minimize(cp.sum(x**4)), [x[0] >= 1e-3, x[1] >= 1e-19]), prove=True)
+    assert found.bound == pytest.approx(1e-12, rel=1e-7, abs=0)
