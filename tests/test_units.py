@@ -26,7 +26,7 @@ EFFORTS = {
 def test_response_edits_cost_what_a_plain_solve_says(name, unit):
     (effort, power), e = EFFORTS[name], cp.Variable(30)
     expected = cp.Problem(cp.Minimize(effort(e, 1.0)), [HAT[:2] @ (Y + e) == 0]).solve(
-        "CLARABEL", tol_gap_abs=1e-11
+        "CLARABEL", tol_gap_abs=1e-12, tol_feas=1e-12
     )
     model = bl.OLS(X, unit * Y + e)
     result = bl.Problem(
