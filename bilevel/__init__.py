@@ -18,7 +18,18 @@ from bilevel.errors import (
 )
 from bilevel.followers.argmin import Argmin
 from bilevel.followers.from_sklearn import from_sklearn
-from bilevel.followers.learners import OLS, SVM, Fit, Lasso, LogisticRegression, Ridge
+from bilevel.followers.learners import (
+    OLS,
+    SVM,
+    ElasticNet,
+    Fit,
+    Lasso,
+    Learner,
+    LogisticRegression,
+    Ridge,
+    losses,
+    penalties,
+)
 from bilevel.methods.decomposition import check_bound
 from bilevel.problem import Problem
 from bilevel.result import Evaluation, Result, Status
@@ -35,10 +46,12 @@ __all__ = [
     "Argmin",
     "BilevelError",
     "DataError",
+    "ElasticNet",
     "Evaluation",
     "Fit",
     "InputError",
     "Lasso",
+    "Learner",
     "LogisticRegression",
     "MethodError",
     "MissingExtraError",
@@ -54,6 +67,8 @@ __all__ = [
     "check_bound",
     "datasets",
     "from_sklearn",
+    "losses",
+    "penalties",
     "save_solution",
     "search_labels",
     "tradeoff",

@@ -1,13 +1,15 @@
 """What every follower offers. A follower keeps no fitted state and knows nothing about attacks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, flatten
+from bilevel.expressions.printing.printer import Printer
+from bilevel.expressions.regions import Box
 from bilevel.followers.kkt import KKTSystem
 
 
@@ -61,6 +63,10 @@ class Response(ABC):
                 effect[:] = (layer[rows] * moves).reshape(len(rows), -1).sum(axis=1)
         return effects
 
+    def value_gradient(self) -> Point:
+        """Return the gradient of the follower's own optimal value in the inputs for which it knows it."""
+        return {}
+
     def scale(self) -> Array:
         """Return a natural size for each entry of θ, against which goals are judged; positive, shape (p,)."""
         return np.maximum(1.0, np.abs(self.theta))
@@ -90,6 +96,41 @@ class Follower(ABC):
     is_optimistic = False
 
     @property
+    def penalty_schedule(self) -> tuple[float, ...]:
+        """Widths for an ℓ1 penalty, which local methods round off only to move a weight away from 0."""
+        return ()
+
+    @property
+    def stages(self) -> tuple[float, ...]:
+        """The falling values that `smoothing` takes in `respond`."""
+        return self.smoothing_schedule or self.penalty_schedule
+
+    @property
+    def takes_fractions(self) -> bool:
+        """Whether a response means something where an integer input is between two values."""
+        return self.is_optimistic
+
+    @property
+    def training_rows(self) -> int:
+        """How many rows of a table it fits; 0 if it is not known to fit one."""
+        return 0
+
+    @property
+    def has_curved_conditions(self) -> bool:
+        """Whether it is known to be a conic program that is neither linear nor quadratic."""
+        return False
+
+    @property
+    def domain(self) -> list[cp.Constraint]:
+        """What the inputs must meet for there to be a response, as far as that is known."""
+        return []
+
+    @property
+    def symbol_names(self) -> Collection[str]:
+        """The names that `kkt_in` prints, which other formulas must leave to it."""
+        return ()
+
+    @property
     @abstractmethod
     def variables(self) -> tuple[cp.Variable, ...]:
         """What the follower decides, with any multipliers that it has handed out."""
@@ -112,9 +153,28 @@ class Follower(ABC):
             NoResponseError: There is no solution at this point.
         """
 
+    def approximate(
+        self,
+        point: Mapping[cp.Variable, Array],
+        *,
+        warm: Response | None = None,
+        smoothing: float = 0.0,
+        accuracy: float,
+    ) -> Response:
+        """As `respond`, but an iterative fit and its derivatives may stop at this relative `accuracy`."""
+        return self.respond(point, warm=warm, smoothing=smoothing)
+
     @abstractmethod
     def kkt(self) -> KKTSystem:
         """Return the optimality conditions, with complementary pairs left unencoded."""
+
+    def kkt_in(self, printer: Printer) -> KKTSystem:
+        """Return the conditions, in symbols that other formulas share."""
+        return self.kkt()
+
+    def solution_boxes(self, ranges: Callable[[cp.Expression], Box]) -> dict[cp.Variable, Box]:
+        """Return proved boxes around every response, given flat boxes around expressions of the inputs."""
+        return {}
 
     def accept(self, point: Mapping[cp.Variable, Array], fresh: Response, tolerance: float) -> Point | None:
         """Return the values that `point` proposes for this follower if they are as good as `fresh`."""
@@ -145,6 +205,9 @@ class Follower(ABC):
 
     def validate_placement(self, elsewhere: Collection[int]) -> None:  # noqa: B027
         """Raise a `ModelError` if an input looks forgotten, given the ids of variables used elsewhere."""
+
+    def validate_limits(self, limits: Sequence[cp.Constraint]) -> None:  # noqa: B027
+        """Raise a `ModelError` if the follower is not convex wherever `limits` let its inputs go."""
 
     def notes(self) -> list[str]:
         """Return what a reader of the result should know, such as which class is positive."""

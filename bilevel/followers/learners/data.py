@@ -27,6 +27,18 @@ class Data(NamedTuple):
     weights: Array
 
 
+def by_row(weights: Array, values: Array) -> Array:
+    """Return `values`, of any number of axes, with each row multiplied by its weight."""
+    return weights * values if values.ndim == 1 else (values.T * weights).T
+
+
+def score_unit(data: Data) -> float:
+    """Return a positive measure of the spread of a regression's responses, which outliers do not move."""
+    y = data.y[data.weights > 0]
+    middle = np.median(y)
+    return float(np.median(np.abs(y - middle)) or np.mean(np.abs(y - middle)) or abs(middle) or 1.0)
+
+
 class Source:
     """One of X, y and the weights.
 
@@ -165,9 +177,7 @@ def read_number(given: Any, name: str, *, zero: bool = False, infinity: bool = F
     """Return a positive setting, which may be a cvxpy parameter; `zero` and `infinity` admit those."""
     if isinstance(given, cp.Expression):
         if given.variables():
-            raise ModelError(
-                f"{name} holds a variable. To let the leader choose it, write the learner as a bl.Argmin."
-            )
+            raise ModelError(f"{name} holds a variable. Pass a number here.")
         if (given := given.value) is None:
             raise ModelError(f"The parameter in {name} has no value. Give it one first.")
     if isinstance(given, np.ndarray) and given.size == 1:

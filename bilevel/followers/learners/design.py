@@ -41,6 +41,12 @@ class Design:
         """Return the design of some rows, in the same coordinates."""
         return Design(self.X[rows], self.fit_intercept, self.centre)
 
+    def columns(self, columns: Array) -> "Design":
+        """Return the design of some columns, given in rising order, with any intercept."""
+        if len(columns) == self.d:
+            return self
+        return Design(self.X[:, columns], self.fit_intercept, self.centre[columns])
+
     def rows(self, rows: Array | slice = slice(None)) -> Array:
         """Return some rows of Z, not to be written to."""
         return self._augment(self.X[rows]) if self._stored is None else self._stored[rows]
@@ -56,16 +62,16 @@ class Design:
             scores += inner[-1]
         return scores
 
-    def total(self, forces: Array) -> Array:
-        """Return Zᵀ @ forces."""
+    def total(self, values: Array) -> Array:
+        """Return Zᵀ @ values."""
         if self._stored is not None:
-            return self._stored.T @ forces
+            return self._stored.T @ values
         if self._is_shifted:
             return np.sum(
-                [self.rows(block).T @ forces[block] for block in row_blocks(self.n, self.q)], axis=0
+                [self.rows(block).T @ values[block] for block in row_blocks(self.n, self.q)], axis=0
             )
-        total = self.X.T @ forces
-        return np.concatenate([total, forces.sum(axis=0, keepdims=True)]) if self.fit_intercept else total
+        total = self.X.T @ values
+        return np.concatenate([total, values.sum(axis=0, keepdims=True)]) if self.fit_intercept else total
 
     def moments(self, weights: Array) -> Array:
         """Return Σ z zᵀ ⊗ weights_i, for nonnegative weights (n,) or positive semidefinite ones (n, K, K)."""
@@ -92,7 +98,7 @@ class Design:
             total += weights[block] @ np.square(deviations, out=deviations)
         return total
 
-    def penalty(self, ridge: float) -> Array:
+    def penalty(self, ridge: Array | float) -> Array:
         """Return the diagonal of the penalty's Hessian, shape (q,)."""
         diagonal = np.zeros(self.q)
         diagonal[: self.d] = ridge

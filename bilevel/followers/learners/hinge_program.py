@@ -1,22 +1,23 @@
-"""The support vector machine as a quadratic program in few unknowns:
+"""A piecewise linear loss as a quadratic or linear program in few unknowns:
 
-    minimise ½ Σ_j D_j θ_j² + Σ_i cap_i max(0, 1 - a_i·θ),    with multipliers 0 ≤ α_i ≤ cap_i.
+    minimise ½ Σ_j D_j θ_j² + Σ_i cap_i (max(0, r_i) - tilt_i r_i),    r_i = c_i - a_i·θ,
 
-An interior-point method finds the rows on the margin, and an active-set method on the dual makes the answer
-exact. A step of either costs O(n q²) or less, for n rows and q unknowns.
+with multipliers 0 ≤ α_i ≤ cap_i. A row with r_i = 0 is on the margin, as in a support vector machine.
+An interior-point method finds those rows, and an active-set method on the dual makes the answer exact.
+A step of either costs O(n q²) or less, for n rows and q unknowns.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import lapack, null_space
 
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
 from bilevel.followers.learners.inverse import RANK_TOLERANCE
 
-#: How far a row may lie on the wrong side of the margin, which is at 1.
+#: How far a row may lie on the wrong side of the margin, where c is about 1.
 TOLERANCE = 1e-9
 
 
@@ -28,14 +29,21 @@ class Vertex(NamedTuple):
     free: Array
 
 
-class Face:
-    """The points θ with rows @ θ = 1, in the least-squares sense, under the metric D."""
+class MarginFace:
+    """The points θ that keep some rows on the margin, in the least-squares sense, under the metric D."""
 
     def __init__(self, rows: Array, diagonal: Array) -> None:
         left, values, right = np.linalg.svd(rows, full_matrices=len(rows) < rows.shape[1])
         rank = np.count_nonzero(values > RANK_TOLERANCE * values[:1])
         self.left, along = left[:, :rank], right[rank:].T
-        #: `root` rootᵀ inverts D along the face.
+        #: The directions along the face in which D is 0, as orthonormal columns.
+        self.flat = np.zeros((len(diagonal), 0))
+        if not diagonal.any():
+            self.flat, along = along, self.flat
+        elif diagonal[-1] == 0 and not rows[:, -1].any():
+            self.flat = np.eye(len(diagonal))[:, -1:]
+            along = along @ null_space(self.flat.T @ along)
+        #: `root` rootᵀ inverts D along the rest of the face.
         self.root = along
         if along.size:
             triangle = np.linalg.qr(np.sqrt(diagonal)[:, None] * along, mode="r")
@@ -46,10 +54,11 @@ class Face:
 
 
 class HingeProgram:
-    """The rows `A`, their `caps` and the diagonal `D`. If D ends in 0, that unknown is the intercept."""
+    """The rows `A`, with their `offsets` c, `caps` and `tilts`. `D` is all 0, or 0 at most at its end."""
 
-    def __init__(self, A: Array, caps: Array, D: Array) -> None:
-        self.A, self.caps, self.D = A, caps, D
+    def __init__(self, A: Array, offsets: Array, caps: Array, tilts: Array, D: Array) -> None:
+        self.A, self.offsets, self.caps, self.D = A, offsets, caps, D
+        self._linear, self._tilted = (caps * tilts) @ A, caps @ tilts
 
     def solve(self, guess: Vertex | None = None) -> Vertex:
         """Return the solution. `guess` is that of a nearby program with the same rows."""
@@ -69,20 +78,22 @@ class HingeProgram:
         if (found := self._pivot(rounded, 20 * q + 2_000_000 // len(self.A))) is not None:
             return found
         if not self.residual(iterate) < 1e-7:
-            raise SolverError("The SVM did not converge on these data. Rescale the columns or lower C.")
-        is_near = np.abs(self.A @ iterate.theta - 1) < 1e-6
+            raise SolverError(
+                "The fit did not converge on these data. Rescale the columns or strengthen the penalty."
+            )
+        is_near = np.abs(self.A @ iterate.theta - self.offsets) < 1e-6
         return iterate._replace(alpha=np.where(is_near, iterate.alpha, rounded.alpha))
 
     def residual(self, point: Vertex) -> float:
         """Return the larger of the relative duality gap and the relative violation of stationarity."""
         theta, alpha, _ = point
-        slack = self.A @ theta - 1
+        slack, total = self.A @ theta - self.offsets, alpha.sum() + self._tilted
         # A margin is known only to rounding, which a large cap must not magnify.
         gap = alpha @ np.maximum(slack, 0) + np.minimum(self.caps - alpha, alpha.max()) @ np.maximum(
             -slack, 0
         )
-        imbalance = np.abs(self.D * theta - alpha @ self.A) / (alpha.sum() + self.D)
-        return float(max(gap / alpha.sum(), imbalance.max()))
+        imbalance = np.abs(self.D * theta + self._linear - alpha @ self.A) / (total + self.D)
+        return float(max(gap / total, imbalance.max()))
 
     def _path(self) -> Iterator[tuple[float, Vertex, Vertex]]:
         """Follow Mehrotra's predictor-corrector path, and near its end yield (gap, iterate, rounded iterate).
@@ -91,30 +102,32 @@ class HingeProgram:
         """
         A, caps, D = self.A, self.caps, self.D
         theta, shares = np.zeros(len(D)), caps / (2 * caps.sum())
-        primal, dual = np.outer([1.0, 2.0], np.ones(len(A))), np.array([caps, caps]) / 2
+        primal, dual = 1 + np.maximum([-self.offsets, self.offsets], 0), np.array([caps, caps]) / 2
         for count in range(200):
             products, alpha = primal * dual, dual[0]
             total = products.sum()
-            gap = total / alpha.sum()
+            gap = total / (alpha.sum() + self._tilted)
             if gap < 1e-7 or count == 199:
-                low, high = primal > dual / np.minimum(caps, alpha.max())
+                low, high = primal > dual / np.minimum(caps, max(alpha.max(), self._tilted / len(A)))
                 free = ~(low | high)
                 rounded = np.where(high, caps, np.where(low, 0.0, alpha))
                 yield gap, Vertex(theta, alpha, free), Vertex(theta, rounded, free)
             ratios = primal / dual
-            stiffness = 1 / (ratios[0] + ratios[1])
-            scaled = A * np.sqrt(stiffness)[:, None]
+            weights = 1 / (ratios[0] + ratios[1])
+            scaled = A * np.sqrt(weights)[:, None]
             matrix = scaled.T @ scaled
             matrix.flat[:: len(D) + 1] += D + 1e-15 * matrix.diagonal()
+            if not D.any():  # Columns may be aliased, or all 0.
+                matrix.flat[:: len(D) + 1] += 1e-14 * matrix.diagonal().max()
             factor, failed = lapack.dpotrf(matrix)
             if failed:
                 factor = np.linalg.qr(np.vstack([scaled, np.diag(np.sqrt(D))]), mode="r")
-            imbalance, shortfall = alpha @ A - D * theta, 1 - A @ theta
+            imbalance, shortfall = alpha @ A - self._linear - D * theta, self.offsets - A @ theta
             aim = np.zeros((2, 1))
             for is_corrector in (False, True):
-                push = stiffness * (shortfall + aim[0] - aim[1])
-                step = lapack.dpotrs(factor, imbalance + push @ A)[0]
-                d_alpha = push - stiffness * (A @ step)
+                target = weights * (shortfall + aim[0] - aim[1])
+                step = lapack.dpotrs(factor, imbalance + target @ A)[0]
+                d_alpha = target - weights * (A @ step)
                 d_dual = np.array([d_alpha, -d_alpha])
                 d_primal = aim - primal - ratios * d_dual
                 length = 1 / max(-(d_primal / primal).min(), -(d_dual / dual).min(), 1.0)
@@ -129,21 +142,27 @@ class HingeProgram:
         """Raise the dual, freeing or fixing one multiplier a step; None if `limit` steps are too few."""
         A, caps, D = self.A, self.caps, self.D
         # A fixed multiplier must sit exactly on a bound: its value says which side its row belongs on.
-        free = start.free.copy()
+        theta, free = start.theta, start.free.copy()
         alpha = np.where(free, start.alpha, caps * (start.alpha > caps / 2))
         for _ in range(limit):
-            if D[-1] == 0 and not free.any():
-                free[self._balancing_row(alpha)] = True
             rows = np.flatnonzero(free)
-            on_margin, pull = A[rows], np.where(free, 0.0, alpha) @ A
-            face = Face(on_margin, D)
-            theta = face.root @ (face.root.T @ pull)
+            on_margin, offsets = A[rows], self.offsets[rows]
+            descent = np.where(free, 0.0, alpha) @ A - self._linear
+            face = MarginFace(on_margin, D)
+            theta = face.root @ (face.root.T @ descent) + face.flat @ (face.flat.T @ theta)
             for _ in range(2):
-                theta = theta + face.lift @ ((1 - on_margin @ theta) @ face.left)
+                theta = theta + face.lift @ ((offsets - on_margin @ theta) @ face.left)
             # Rows that cannot all lie on the margin give a direction in which the dual rises for ever.
-            step, length = 1 - on_margin @ theta, np.inf
+            step, length = offsets - on_margin @ theta, np.inf
             if np.abs(step).max(initial=0) <= TOLERANCE:
-                step, length = face.left @ ((D * theta - pull - alpha[rows] @ on_margin) @ face.lift), 1.0
+                slide = face.flat @ (face.flat.T @ descent)
+                if np.abs(slide).max() > 1e-13 * (alpha.sum() + self._tilted):
+                    # The objective falls linearly along the face, until another row meets the margin.
+                    if (blocked := self._blocking_row(theta, slide, alpha, free)) is None:
+                        return None
+                    free[blocked[0]], theta = True, blocked[1]
+                    continue
+                step, length = face.left @ ((D * theta - descent - alpha[rows] @ on_margin) @ face.lift), 1.0
             else:
                 step -= face.left @ (step @ face.left)
             room = np.where(step > 0, caps[rows] - alpha[rows], alpha[rows]) + 1e-13 * alpha.max()
@@ -155,19 +174,21 @@ class HingeProgram:
                 continue
             alpha[rows] = np.clip(alpha[rows] + step, 0, caps[rows])
             # Refining along the face restores the weights of columns that are tiny beside others.
-            theta = theta + face.root @ ((pull + alpha[rows] @ on_margin - D * theta) @ face.root)
-            slack = A @ theta - 1
+            theta = theta + face.root @ ((descent + alpha[rows] @ on_margin - D * theta) @ face.root)
+            slack = A @ theta - self.offsets
             violation = np.where(free, 0.0, np.where(alpha > 0, slack, -slack))
             if violation.max() <= TOLERANCE:
                 return Vertex(theta, alpha, free)
             free[violation.argmax()] = True
         return None
 
-    def _balancing_row(self, alpha: Array) -> int:
-        """Return the row that first meets the margin as the intercept moves to restore Σ α_i y_i = 0."""
-        A, signs = self.A, self.A[:, -1]
-        pull = alpha @ A
-        meets = signs * (1 - A[:, :-1] @ (pull[:-1] / self.D[:-1]))
-        direction = 1.0 if pull[-1] >= 0 else -1.0
-        able = (alpha > 0) == (direction * signs > 0)
-        return int(np.where(able, direction * meets, np.inf).argmin())
+    def _blocking_row(
+        self, theta: Array, slide: Array, alpha: Array, free: Array
+    ) -> tuple[int, Array] | None:
+        """Return the row that first meets the margin as θ moves along `slide`, and θ there."""
+        rates = self.A @ slide
+        able = np.flatnonzero(~free & (np.where(alpha > 0, rates, -rates) > 1e-10 * np.abs(slide).max()))
+        if not able.size:
+            return None
+        lengths = (self.offsets[able] - self.A[able] @ theta) / rates[able]
+        return int(able[lengths.argmin()]), theta + lengths.min() * slide

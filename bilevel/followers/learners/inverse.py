@@ -47,11 +47,11 @@ class IterativeInverse:
     Each class's own block preconditions it. It acts on parameters that sum to 0 over the classes, as fits do.
     """
 
-    def __init__(self, design: Design, stiffness: Array, ridge: float, tolerance: float) -> None:
-        self._design, self._stiffness, self._tolerance = design, stiffness, tolerance
-        self._penalty, self._shape = design.penalty(ridge)[:, None], (design.q, stiffness.shape[1])
-        self._blocks = [invert_hessian(design, own, ridge) for own in np.einsum("ikk->ki", stiffness)]
-        self.null = np.zeros((design.q * stiffness.shape[1], 0))
+    def __init__(self, design: Design, weights: Array, ridge: float, tolerance: float) -> None:
+        self._design, self._weights, self._tolerance = design, weights, tolerance
+        self._penalty, self._shape = design.penalty(ridge)[:, None], (design.q, weights.shape[1])
+        self._blocks = [invert_hessian(design, own, ridge) for own in np.einsum("ikk->ki", weights)]
+        self.null = np.zeros((design.q * weights.shape[1], 0))
 
     def __call__(self, vector: Array) -> Array:
         size = len(self.null)
@@ -72,8 +72,8 @@ class IterativeInverse:
 
     def _multiply(self, vector: Array) -> Array:
         inner = vector.reshape(self._shape)
-        forces = (self._stiffness @ self._design.scores(inner)[:, :, None])[:, :, 0]
-        return (self._design.total(forces) + self._penalty * inner).ravel()
+        curved = (self._weights @ self._design.scores(inner)[:, :, None])[:, :, 0]
+        return (self._design.total(curved) + self._penalty * inner).ravel()
 
     def _guess(self, vector: Array) -> Array:
         columns = [block(own) for block, own in zip(self._blocks, self._centred(vector).T, strict=True)]
@@ -81,28 +81,29 @@ class IterativeInverse:
 
 
 def invert_any_hessian(
-    design: Design, stiffness: Array, ridge: float, tolerance: float = 1e-10
+    design: Design, weights: Array, ridge: Array | float, tolerance: float = 1e-10
 ) -> Inverse | IterativeInverse:
     """Invert the Hessian; if it is too large to form, only to the relative `tolerance`."""
-    if stiffness.ndim == 3 and ridge and design.q * stiffness.shape[1] > _FORMED:
-        return IterativeInverse(design, stiffness, ridge, tolerance)
-    return invert_hessian(design, stiffness, ridge)
+    if weights.ndim == 3 and isinstance(ridge, float) and ridge and design.q * weights.shape[1] > _FORMED:
+        return IterativeInverse(design, weights, ridge, tolerance)
+    return invert_hessian(design, weights, ridge)
 
 
-def invert_hessian(design: Design, stiffness: Array, ridge: float) -> Inverse:
-    """Invert Σ z zᵀ ⊗ stiffness_i + the penalty. If it is singular, the inverse gives least-norm weights."""
+def invert_hessian(design: Design, weights: Array, ridge: Array | float) -> Inverse:
+    """Invert Σ z zᵀ ⊗ weights_i + diag(ridge). If it is singular, the inverse gives least-norm w."""
     with np.errstate(over="ignore", invalid="ignore"):  # `invert` names an overflow.
-        hessian, penalty, q = design.moments(stiffness), design.penalty(ridge), design.q
-    if stiffness.ndim == 1:
+        hessian, penalty, q = design.moments(weights), design.penalty(ridge), design.q
+    is_regular = bool(np.all(ridge > 0) and hessian[-1, -1] + penalty[-1] > 0)
+    if weights.ndim == 1:
         hessian.flat[:: q + 1] += penalty
-        root, null = invert(hessian, lambda: _triangle(design, stiffness, penalty), is_regular=ridge > 0)
+        root, null = invert(hessian, lambda: _triangle(design, weights, penalty), is_regular=is_regular)
     else:
-        K = stiffness.shape[1]
+        K = weights.shape[1]
         hessian.flat[:: q * K + 1] += penalty.repeat(K)
-        # A shift common to all classes changes no probability. Stiffening it keeps their sum at 0.
+        # A shift common to all classes changes no probability. Curvature along it keeps their sum at 0.
         size = hessian.diagonal().reshape(q, K).mean(axis=1)
         hessian.reshape(q, K, q, K)[np.arange(q), :, np.arange(q), :] += size[:, None, None] / K
-        root, null = invert(hessian, is_regular=ridge > 0)
+        root, null = invert(hessian, is_regular=is_regular)
     return Inverse(least_norm(design, root, null), null)
 
 
@@ -144,10 +145,10 @@ def invert(
     floor *= max(values.max(), 1.0)
     kept = np.full(len(values), True) if is_regular else values > floor
     root = vectors[:, kept] / np.maximum(values[kept], floor)
-    return Inverse(root / size[:, None], _sparse_basis(vectors[:, ~kept]) / size[:, None])
+    return Inverse(root / size[:, None], sparse_basis(vectors[:, ~kept]) / size[:, None])
 
 
-def _sparse_basis(null: Array) -> Array:
+def sparse_basis(null: Array) -> Array:
     """Return the same span in echelon form, with exact zeros where a column takes no part in an alias."""
     if not null.size:
         return null
@@ -156,9 +157,9 @@ def _sparse_basis(null: Array) -> Array:
     return np.where(np.abs(basis) > 1e-9, basis, 0.0)
 
 
-def _triangle(design: Design, stiffness: Array, penalty: Array) -> Array:
+def _triangle(design: Design, weights: Array, penalty: Array) -> Array:
     triangle = np.diag(np.sqrt(penalty))[penalty > 0]
     for block in row_blocks(design.n, design.q):
-        scaled = design.rows(block) * np.sqrt(stiffness[block])[:, None]
+        scaled = design.rows(block) * np.sqrt(weights[block])[:, None]
         triangle = np.asarray(np.linalg.qr(np.vstack([triangle, scaled]), mode="r"))
     return triangle

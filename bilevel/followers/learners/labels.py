@@ -5,11 +5,40 @@ from typing import Any
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.errors import DataError
-from bilevel.followers.learners.data import require_finite, unwrap
+from bilevel.errors import DataError, ModelError
+from bilevel.followers.learners.data import Data, Source, as_expression, is_symbolic, require_finite, unwrap
 
 SIGNS = np.array([-1, 1])
 SIGNS.flags.writeable = False
+
+
+def read_labels(y: Any, classes: Any) -> tuple[Source, Array]:
+    """Return a classifier's encoded labels, and its classes."""
+    if classes is not None:
+        known = find_classes(classes, "classes")
+    elif not is_symbolic(y):
+        known = find_classes(y)
+    else:
+        is_set = not y.variables() and y.value is not None and len(np.unique(y.value)) > 1
+        known = find_classes(y.value) if is_set else SIGNS
+    if len(known) > 2 and known.dtype.kind == "f" and (known != np.rint(known)).any() and classes is None:
+        raise DataError(f"y has {len(known)} distinct, fractional values. Threshold it, or use a regression.")
+    labels = Source(as_expression(y, "y", 1) if is_symbolic(y) else encode(y, known))
+    if labels.variables and len(known) > 2:
+        raise ModelError(
+            "Variable labels need two classes. With more, repeat each row once for each label "
+            "that it may take, and let a variable sample_weight choose among the copies."
+        )
+    known.flags.writeable = False
+    return labels, known
+
+
+def class_totals(data: Data, count: int = 2) -> Array:
+    """Return the total weight of each of `count` classes."""
+    _, y, weights = data
+    return (
+        np.bincount(y, weights, count) if count > 2 else np.array([weights @ (1 - y), weights @ (1 + y)]) / 2
+    )
 
 
 def as_labels(given: Any, name: str = "y") -> Array:

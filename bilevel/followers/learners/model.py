@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import cvxpy as cp
@@ -10,6 +10,8 @@ import numpy as np
 
 from bilevel.arrays import Array, Point
 from bilevel.errors import DataError, NoResponseError
+from bilevel.expressions.printing.formula import Formula
+from bilevel.expressions.printing.printer import Printer
 from bilevel.expressions.values import current_values
 from bilevel.followers.base import Follower, OwnedVariable, Response
 from bilevel.followers.kkt import KKTSystem
@@ -21,7 +23,7 @@ from bilevel.followers.learners.response import ModelResponse
 from bilevel.followers.learners.solution import Solution
 from bilevel.followers.learners.unattacked import check_labels, suggest_start
 
-#: How far a solver's rounding may take a weight below 0, or a label out of [-1, 1].
+#: How far a solver's rounding may take a weight below 0, or a label out of its range.
 _SLIP = 1e-5
 
 
@@ -56,6 +58,8 @@ class LinearModel(Follower):
                     f"X has {self.X.shape[0]} rows and {part} has {source.shape[0]}. "
                     "Give them the same length."
                 )
+        if classes is None and self.y.constant is not None:
+            _require_range(self.y.constant, row_loss, 0.0)
         outputs = () if classes is None or len(classes) <= 2 else (len(classes),)
         self.coef = OwnedVariable((*outputs, self.X.shape[1]), f"{name}.coef", owner=self)
         self.intercept = OwnedVariable(outputs, f"{name}.intercept", owner=self)
@@ -72,15 +76,23 @@ class LinearModel(Follower):
     def inputs(self) -> tuple[cp.Variable, ...]:
         return self._inputs
 
-    @cached_property
+    @property
+    def takes_fractions(self) -> bool:
+        return True
+
+    @property
+    def training_rows(self) -> int:
+        return self.X.shape[0]
+
+    @property
     def domain(self) -> list[cp.Constraint]:
-        """What variable weights and labels must meet for there to be a fit."""
-        weights = [self.sample_weight.expression >= 0] if self.sample_weight.variables else []
-        is_label = self.classes is not None and self.y.variables
-        return weights + ([cp.abs(self.y.expression) <= 1] if is_label else [])
+        y, (least, most) = self.y, self.row_loss.label_range
+        rules = [self.sample_weight.expression >= 0] if self.sample_weight.variables else []
+        rules += [y.expression >= least] if y.variables and least > -np.inf else []
+        return rules + ([y.expression <= most] if y.variables and most < np.inf else [])
 
     def loss(self, X: Any, y: Any) -> cp.Expression:
-        """Return the mean squared error, log-loss in nats, or hinge loss on other, constant data."""
+        """Return the mean loss on other, constant data."""
         rows = np.atleast_2d(read_rows(X, self.X.shape[1], self.feature_names, copy=True))
         labels = self.encode([y] if np.isscalar(y) else y)
         if len(labels) != len(rows):
@@ -95,13 +107,15 @@ class LinearModel(Follower):
     def fit(self) -> Fit:
         """Return the fit at the current values of the data."""
         point = current_values(self.inputs, required=True)
-        check_labels(self, point, is_start=False)
+        self._check_labels(point, is_start=False)
         solution = self.respond(point).solution
         return Fit(solution.coef, solution.intercept, self.classes, self.feature_names)
 
     def encode(self, y: Any) -> Array:
         """Return constant labels or responses as `row_loss` takes them."""
-        return as_array(y, "y", 1, copy=True) if self.classes is None else encode(y, self.classes)
+        if self.classes is not None:
+            return encode(y, self.classes)
+        return _require_range(as_array(y, "y", 1, copy=True), self.row_loss, 0.0)
 
     def data(self, point: Mapping[cp.Variable, Array]) -> Data:
         """Return the training data at `point`.
@@ -118,6 +132,8 @@ class LinearModel(Follower):
                     require_finite(value, name)
             if self.sample_weight.constant is None:
                 weights = nonnegative_weights(weights, _SLIP)
+            if self.classes is None and self.y.constant is None:
+                y = _require_range(y, self.row_loss, _SLIP)
         except DataError as error:
             raise NoResponseError(str(error)) from None
         if self.classes is not None and self.y.constant is None:
@@ -132,20 +148,31 @@ class LinearModel(Follower):
         self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
     ) -> ModelResponse:
         earlier = warm.solution if isinstance(warm, ModelResponse) else None
-        return ModelResponse(self, self._solve(self.data(point), earlier, smoothing))
+        data = self.data(point)
+        solution, gradient = (
+            self._solve(data, point, earlier, smoothing),
+            self._strength_gradient(point, data),
+        )
+        return ModelResponse(self.name, self.variables, self.sources, self.feature_names, solution, gradient)
 
-    def kkt(self) -> KKTSystem:
-        settings = self._settings()
-        if settings not in self._systems:
-            self._systems.clear()
-            self._systems[settings] = self._conditions()
-        return self._systems[settings]
+    def kkt_in(self, printer: Printer) -> KKTSystem:
+        system, lines = self.kkt(), []
+        for letter, part, source in zip("xys", ("row", "entry", "entry"), self.sources, strict=True):
+            if source.variables:
+                text, latex = printer.formula(source.expression)
+                lines.append(
+                    Formula(
+                        f"{letter}ᵢ = {part} i of {text}",
+                        rf"{letter}_i = \text{{{part} }} i \text{{ of }} {latex}",
+                    )
+                )
+        return replace(system, preamble={**system.preamble, "data": lines + printer.symbols.legend()})
 
     def unattacked(self, known: Mapping[cp.Variable, Array], rng: np.random.Generator) -> Point:
-        return suggest_start(self, known, rng)
+        return suggest_start(self.sources, self.classes is not None, known, rng)
 
     def validate(self, point: Mapping[cp.Variable, Array]) -> None:
-        check_labels(self, point, is_start=True)
+        self._check_labels(point, is_start=True)
 
     def notes(self) -> list[str]:
         if self.classes is None or len(self.classes) < 2:
@@ -157,21 +184,32 @@ class LinearModel(Follower):
             f"For {self.name}, the positive class is {positive!r} and the negative class is {negative!r}."
         ]
 
-    @cached_property
-    def _systems(self) -> dict[tuple[float, ...], KKTSystem]:
+    def _check_labels(self, point: Mapping[cp.Variable, Array], *, is_start: bool) -> None:
+        if self.classes is not None and self.y.variables:
+            check_labels(self.y, self.name, point, is_start=is_start)
+
+    def _strength_gradient(self, point: Mapping[cp.Variable, Array], data: Data) -> Point:
         return {}
 
-    def _settings(self) -> tuple[float, ...]:
-        """The numbers that `_conditions` writes into its expressions."""
-        return ()
-
     @abstractmethod
-    def _solve(self, data: Data, warm: Solution | None, smoothing: float) -> Solution:
-        """Solve on checked arrays."""
+    def _solve(
+        self, data: Data, point: Mapping[cp.Variable, Array], warm: Solution | None, smoothing: float
+    ) -> Solution:
+        """Solve on checked arrays; `point` holds any variable settings."""
 
-    @abstractmethod
-    def _conditions(self) -> KKTSystem:
-        """Build the KKT system."""
+
+def _require_range(y: Array, loss: Loss, slip: float) -> Array:
+    """Check a regression's responses, and clip any that leave the loss's range by no more than `slip`."""
+    least, most = loss.label_range
+    if least <= y.min() and y.max() <= most:
+        return y
+    clipped = np.clip(y, least, most)
+    if (excess := np.abs(y - clipped)).max() > slip * max(np.abs(y).max(), 1.0):
+        raise DataError(
+            f"y is {y[excess.argmax()]:g} at row {excess.argmax()}, and the {type(loss).__name__} loss takes "
+            f"values from {least:g} to {most:g}. Keep y in that range."
+        )
+    return clipped
 
 
 def nonnegative_weights(weights: Array, slip: float = 0.0) -> Array:

@@ -6,11 +6,17 @@ from bilevel.expressions.printing.formula import Formula
 
 _SYMBOLS = {
     "Σᵢ": r"\textstyle\sum_i ",
+    "Σⱼ": r"\textstyle\sum_j ",
     "Σₖ": r"\textstyle\sum_k ",
     "α": r"\alpha ",
     "ξ": r"\xi ",
     "λ": r"\lambda ",
     "σ": r"\sigma ",
+    "μ": r"\mu ",
+    "ν": r"\nu ",
+    "τ": r"\tau ",
+    "φ": r"\varphi ",
+    "Φ": r"\Phi ",
     "η": r"\eta ",
     "ℓ": r"\ell ",
     "½": r"\tfrac12 ",

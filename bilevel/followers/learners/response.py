@@ -1,43 +1,92 @@
 """A learner's response: its solution, chained to the leader's variables through the data's affine maps."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point
 from bilevel.followers.base import Response
+from bilevel.followers.learners.data import Source
+from bilevel.followers.learners.sensitivity import Sensitivity
 from bilevel.followers.learners.solution import Solution
-
-if TYPE_CHECKING:
-    from bilevel.followers.learners.model import LinearModel
 
 
 class ModelResponse(Response):
-    """The `solution` of a linear model at one point."""
+    """The `solution` of the linear model `name` at one point.
 
-    def __init__(self, model: "LinearModel", solution: Solution) -> None:
-        self.model, self.solution = model, solution
-        self.values = {model.coef: solution.coef, model.intercept: solution.intercept}
+    Args:
+        variables: Its `coef` and `intercept`.
+        sources: Its X, y and weights.
+        strength_gradient: How the strength of its penalty changes with the inputs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        variables: tuple[cp.Variable, ...],
+        sources: tuple[Source, Source, Source],
+        feature_names: list[str] | None,
+        solution: Solution,
+        strength_gradient: Point,
+    ) -> None:
+        self._name, self._sources, self._feature_names = name, sources, feature_names
+        self.solution, self._strength_gradient = solution, strength_gradient
+        self.values = dict(zip(variables, (solution.coef, solution.intercept), strict=True))
         self.residual = solution.residual
 
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        return self.solution.sensitivity
+
+    @cached_property
+    def _strength_effect(self) -> Array:
+        return self._sensitivity.strength()
+
     def push(self, direction: Mapping[cp.Variable, Array]) -> Array:
-        moves = (source.map.push(direction) if source.variables else None for source in self.model.sources)
-        return self.solution.sensitivity.push(*moves)
+        moves = (source.map.push(direction) if source.variables else None for source in self._sources)
+        total = self._sensitivity.push(*moves)
+        for variable, slope in self._strength_gradient.items():
+            if variable in direction:
+                total += np.sum(slope * direction[variable]) * self._strength_effect
+        return total
 
     def push_rows(self, variable: cp.Variable, rows: Array, moves: Array) -> Array:
-        X, *others = self.model.sources
+        X, *others = self._sources
         part = X.current_map().entrywise
-        if not (part and part.aligned and part.variable is variable) or any(s.variables for s in others):
+        is_alone = not (self._strength_gradient or any(source.variables for source in others))
+        if not (
+            part and part.aligned and part.variable is variable and is_alone and self._sensitivity.is_rowwise
+        ):
             return super().push_rows(variable, rows, moves)
         scale = np.broadcast_to(part.scale, variable.shape)[rows]
-        return self.solution.sensitivity.push_rows(rows, scale * moves)
+        return self._sensitivity.push_rows(rows, scale * moves)
 
     def pull(self, cotangent: Array) -> Point:
-        sources, total = self.model.sources, dict[cp.Variable, Array]()
-        seeds = self.solution.sensitivity.pull(cotangent, *(bool(source.variables) for source in sources))
-        for source, seed in zip(sources, seeds, strict=True):
+        seeds = self._sensitivity.pull(cotangent, *(bool(source.variables) for source in self._sources))
+        total = self._pull_sources(seeds)
+        for variable, slope in self._strength_gradient.items():
+            total[variable] = np.array(total.get(variable, 0.0) + slope * (cotangent @ self._strength_effect))
+        return total
+
+    def value_gradient(self) -> Point:
+        """Return that of the sum of the losses, in X and in residuals' or classes' labels."""
+        solution, (X, y, _) = self.solution, self._sources
+        gradients, loss, in_y = solution.loss_gradients, solution.loss, None
+        if y.variables and loss.is_residual:
+            in_y = -gradients
+        elif y.variables and loss.is_classification:
+            up, down = (loss.value(solution.scores, np.full(len(gradients), label)) for label in (1.0, -1.0))
+            in_y = solution.data.weights * (up - down) / 2
+        in_X = (
+            gradients.reshape(X.shape[0], -1) @ np.atleast_2d(solution.scoring_coef) if X.variables else None
+        )
+        return self._pull_sources((in_X, in_y, None))
+
+    def _pull_sources(self, seeds: tuple[Array | None, ...]) -> Point:
+        total: Point = {}
+        for source, seed in zip(self._sources, seeds, strict=True):
             if seed is None:
                 continue
             parts = source.map.pull(seed)
@@ -52,15 +101,21 @@ class ModelResponse(Response):
         return total
 
     def gram(self, weights: Mapping[cp.Variable, Array | float]) -> Array:
-        moved = [[v for v in source.variables if v in weights] for source in self.model.sources]
-        if sum(map(len, moved)) > len({v.id for variables in moved for v in variables}):
+        moved = [[v for v in source.variables if v in weights] for source in self._sources]
+        tuned = [v for v in self._strength_gradient if v in weights]
+        used = [v.id for variables in (*moved, tuned) for v in variables]
+        if len(used) > len(set(used)) or not self._sensitivity.is_rowwise:
             return super().gram(weights)
         spreads = []
-        for source, variables in zip(self.model.sources, moved, strict=True):
+        for source, variables in zip(self._sources, moved, strict=True):
             spreads.append(source.current_map().spread(weights) if variables else None)
             if variables and spreads[-1] is None:
                 return super().gram(weights)
-        return self.solution.sensitivity.gram(*spreads)
+        total = self._sensitivity.gram(*spreads)
+        for variable in tuned:
+            size = np.sum(weights[variable] * self._strength_gradient[variable] ** 2)
+            total += size * np.outer(self._strength_effect, self._strength_effect)
+        return total
 
     def scale(self) -> Array:
         return self.solution.scale()
@@ -71,11 +126,16 @@ class ModelResponse(Response):
     def describe_undetermined(self) -> str:
         involved, coef = np.any(self.undetermined(), axis=1), self.solution.coef
         columns = np.flatnonzero(involved[: coef.size].reshape(-1, coef.shape[-1]).any(axis=0))
-        known = self.model.feature_names
+        known = self._feature_names
         names = [repr(known[j]) if known else str(j) for j in columns[:12]]
         listed = ", ".join(names) + (f" and {len(columns) - 12} more" if len(columns) > 12 else "")
         rows = np.count_nonzero(self.solution.data.weights)
-        where = f"in the {rows} rows that {self.model.name} fits"
+        where = f"in the {rows} rows that {self._name} fits"
+        if self.solution.loss.is_residual and self.solution.loss.facts.name != "squared":
+            # A loss with straight pieces has ties even where no columns are aliased.
+            parts = [f"column{'s' * (len(columns) > 1)} {listed}"] * bool(len(columns))
+            parts += ["the intercept"] * bool(involved[coef.size :].any())
+            return f"{where}, several fits are equally good, which differ in {' and '.join(parts)}"
         if involved[coef.size :].any():
             return f"{where}, the intercept is aliased with column{'s' * (len(columns) > 1)} {listed}"
         return f"{where}, " + (

@@ -17,18 +17,23 @@ class LiftedSolution(Solution):
     def __init__(self, reduced: Solution, basis: Array, data: Data, design: Design) -> None:
         self._reduced, self._basis = reduced, basis
         inner = _change(basis, reduced.inner)
-        super().__init__(reduced.loss, reduced.ridge, data, design, inner, reduced.scores, reduced.residual)
-        self.forces, self.stiffness = reduced.forces, reduced.stiffness
+        super().__init__(reduced.objective, data, design, inner, reduced.scores, reduced.residual)
+        self.loss_gradients, self.hessian_weights = reduced.loss_gradients, reduced.hessian_weights
+        self.smoothing_unit = reduced.smoothing_unit
 
-    def yield_to_force(self, force: Array) -> Array:
-        within = _change(self._basis.T, force)
-        # Across the rows, only the penalty resists.
-        across = (force - _change(self._basis, within)) / self.ridge
+    def solve_hessian(self, gradient: Array) -> Array:
+        within = _change(self._basis.T, gradient)
+        # Across the rows, only the penalty has curvature.
+        across = (gradient - _change(self._basis, within)) / self.objective.ridge
         across -= _change(self._basis, _change(self._basis.T, across))
-        return _change(self._basis, self._reduced.yield_to_force(within)) + across
+        return _change(self._basis, self._reduced.solve_hessian(within)) + across
 
-    def yield_to_scores(self, force: Array) -> Array:
-        return _change(self._basis, self._reduced.yield_to_scores(_change(self._basis.T, force)))
+    def solve_scores(self, gradient: Array) -> Array:
+        return _change(self._basis, self._reduced.solve_scores(_change(self._basis.T, gradient)))
+
+    def free_directions(self) -> Array:
+        free = self._reduced.free_directions()
+        return _change(self._basis, free) if free.size else np.zeros((self.inner.size, 0))
 
 
 def fit_in_row_space(
@@ -45,8 +50,9 @@ def fit_in_row_space(
     basis, X = rotation[np.argsort(order)], triangle.T[np.argsort(pivots)]
     small, reduced = data._replace(X=X), Design(X, design.fit_intercept, np.zeros(design.n))
     if warm is not None:
-        inner = _change(basis.T, design.to_inner(warm.coef.T, warm.intercept))
-        warm = Solution(warm.loss, warm.ridge, small, reduced, inner, reduced.scores(inner), np.inf)
+        inner, unit = _change(basis.T, design.to_inner(warm.coef.T, warm.intercept)), warm.smoothing_unit
+        warm = Solution(warm.objective, small, reduced, inner, reduced.scores(inner), np.inf)
+        warm.smoothing_unit = unit
     return LiftedSolution(minimise(small, reduced, warm), basis, data, design)
 
 

@@ -1,22 +1,21 @@
 """Products with the Jacobian of a fit in its data, which is never formed.
 
-Differentiating stationarity, Σ a_i z_i + penalty = 0 with forces a_i = s_i ℓ'(f_i, y_i), gives
+Differentiating stationarity, Σ a_i z_i + ∇penalty = 0 with a_i = s_i ℓ'(f_i, y_i), gives
 
-    -dθ = P Σ [a_i dx_i + (∂a_i/∂y dy_i + ℓ'_i ds_i) z_i + drift ds_i] + Q Σ κ_i (w·dx_i) z_i.
+    -dθ = P Σ [a_i dx_i + (∂a_i/∂y dy_i + ℓ'_i ds_i) z_i + m ds_i] + Q Σ κ_i (w·dx_i) z_i.
 
-For a smooth loss, P = Q = H⁻¹ and κ_i = s_i ℓ''. For the hinge, κ marks the rows on the margin; P moves θ
-along the face that they define, and Q keeps them on it. Below, arrays have an axis for the K scores of a row.
+For a smooth loss, P = Q = H⁻¹ and κ_i = s_i ℓ''. For a piecewise linear one, κ marks the rows at a kink; P
+moves θ along the face that they define, and Q keeps them on it. If ℓ is a function of f - y, dy goes through
+Q. The term m is there if the objective is a mean. Below, arrays have an axis for the K scores of a row.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.followers.learners.design import row_blocks
-
-if TYPE_CHECKING:
-    from bilevel.followers.learners.solution import Solution
+from bilevel.followers.learners.stationary import StationaryPoint
 
 
 class Gradients(NamedTuple):
@@ -30,57 +29,67 @@ class Gradients(NamedTuple):
 class Sensitivity:
     """The Jacobian J of `solution.theta` in X, y and the weights."""
 
-    def __init__(self, solution: "Solution") -> None:
+    #: Whether a row's data reach the fit through that row's loss alone, as `gram` and `push_rows` assume.
+    is_rowwise = True
+
+    def __init__(self, solution: StationaryPoint) -> None:
         self._solution, self._design = solution, solution.design
         self._n, self._K = solution.design.n, solution.intercept.size
         self._coef = solution.scoring_coef.reshape(self._K, -1)
+        self._solve_labels = solution.solve_scores if solution.loss.is_residual else solution.solve_hessian
+
+    def strength(self) -> Array:
+        """Return the derivative in the strength of the penalty, shape (p,)."""
+        return -self._solution.to_theta(self._solution.solve_hessian(self._solution.penalty_gradient))
 
     def push(self, dX: Array | None = None, dy: Array | None = None, dweights: Array | None = None) -> Array:
         """Return J (dX, dy, dweights), shape (p,)."""
         solution, design, shape = self._solution, self._design, self._solution.inner.shape
-        force, step = np.zeros(shape), np.zeros(shape)
+        gradient, step = np.zeros(shape), np.zeros(shape)
         if dX is not None:
-            force[: design.d] += dX.T @ solution.forces
-            step += solution.yield_to_scores(design.total(self._resist(dX @ solution.scoring_coef.T)))
+            gradient[: design.d] += dX.T @ solution.loss_gradients
+            step += solution.solve_scores(design.total(self._times_curvature(dX @ solution.scoring_coef.T)))
         if dy is not None:
-            force += design.total(solution.label_slopes * dy)
+            step += self._solve_labels(design.total(solution.label_gradients * dy))
         if dweights is not None:
-            force += design.total((solution.slopes.T * dweights).T) + solution.drift * dweights.sum()
-        return -solution.to_theta(step + solution.yield_to_force(force))
+            gradient += (
+                design.total((solution.derivatives.T * dweights).T)
+                + solution.total_weight_gradient * dweights.sum()
+            )
+        return -solution.to_theta(step + solution.solve_hessian(gradient))
 
     def push_rows(self, rows: Array, moves: Array) -> Array:
         """Return, as column i, the effect of moving row `rows[i]` of X alone by `moves[i]`."""
         solution, design, count = self._solution, self._design, len(rows)
-        forces = solution.forces.reshape(-1, self._K)[rows]
-        stiffness = solution.stiffness.reshape(-1, self._K, self._K)[rows]
+        gradients = solution.loss_gradients.reshape(-1, self._K)[rows]
+        curvatures = solution.hessian_weights.reshape(-1, self._K, self._K)[rows]
         direct = np.zeros((design.q, self._K, count))
-        direct[: design.d] = moves.T[:, None] * forces.T
+        direct[: design.d] = moves.T[:, None] * gradients.T
         through_scores = design.rows(rows).T[:, None] * np.einsum(
-            "ikl,il->ki", stiffness, moves @ self._coef.T
+            "ikl,il->ki", curvatures, moves @ self._coef.T
         )
         shape = (*solution.inner.shape, count)
         return -solution.to_theta(
-            solution.yield_to_force(direct.reshape(shape))
-            + solution.yield_to_scores(through_scores.reshape(shape))
+            solution.solve_hessian(direct.reshape(shape))
+            + solution.solve_scores(through_scores.reshape(shape))
         )
 
     def pull(self, cotangent: Array, X: bool = True, y: bool = True, weights: bool = True) -> Gradients:
         """Return Jᵀ r in the parts asked for, as new arrays."""
         solution, design = self._solution, self._design
         seed = solution.pull_theta(-cotangent)
-        u = solution.yield_to_force(seed)
+        u = solution.solve_hessian(seed)
         in_X = in_y = in_weights = None
         if X:
-            resisted = self._resist(design.scores(solution.yield_to_scores(seed)))
-            in_X = np.column_stack([solution.forces, resisted]) @ np.vstack([u[: design.d].T, self._coef])
-        if y or weights:
-            along = design.scores(u)
-            if y:
-                in_y = solution.label_slopes * along
-            if weights:
-                in_weights = (solution.slopes * along).reshape(self._n, -1).sum(axis=1) + np.vdot(
-                    solution.drift, u
-                )
+            curved = self._times_curvature(design.scores(solution.solve_scores(seed)))
+            in_X = np.column_stack([solution.loss_gradients, curved]) @ np.vstack(
+                [u[: design.d].T, self._coef]
+            )
+        if y:
+            in_y = solution.label_gradients * design.scores(self._solve_labels(seed))
+        if weights:
+            in_weights = (solution.derivatives * design.scores(u)).reshape(self._n, -1).sum(axis=1)
+            in_weights += np.vdot(solution.total_weight_gradient, u)
         return Gradients(in_X, in_y, in_weights)
 
     def gram(
@@ -95,29 +104,31 @@ class Sensitivity:
         if X is not None:
             direct, mixed, through_scores = self._feature_moments(np.atleast_2d(X))
         if y is not None:
-            direct += self._outer_moments(solution.label_slopes, y)
+            moments = through_scores if solution.loss.is_residual else direct
+            moments += self._outer_moments(solution.label_gradients, y)
         if weights is not None:
-            spread, drift = np.broadcast_to(weights, self._n), solution.drift.ravel()
+            spread, mean_term = np.broadcast_to(weights, self._n), solution.total_weight_gradient.ravel()
             shared = np.outer(
-                design.total((solution.slopes.T * spread).T).ravel() + drift * spread.sum() / 2, drift
+                design.total((solution.derivatives.T * spread).T).ravel() + mean_term * spread.sum() / 2,
+                mean_term,
             )
-            direct += self._outer_moments(solution.slopes, spread) + shared + shared.T
+            direct += self._outer_moments(solution.derivatives, spread) + shared + shared.T
 
-        def by_force(matrix: Array) -> Array:
-            return solution.to_theta(solution.yield_to_force(matrix.reshape(*solution.inner.shape, -1)))
+        def by_hessian(matrix: Array) -> Array:
+            return solution.to_theta(solution.solve_hessian(matrix.reshape(*solution.inner.shape, -1)))
 
         def by_scores(matrix: Array) -> Array:
-            return solution.to_theta(solution.yield_to_scores(matrix.reshape(*solution.inner.shape, -1)))
+            return solution.to_theta(solution.solve_scores(matrix.reshape(*solution.inner.shape, -1)))
 
-        total = by_force(by_force(direct).T)
-        if X is not None:
-            total += 2 * by_scores(by_force(mixed).T) + by_scores(by_scores(through_scores).T)
+        total = by_hessian(by_hessian(direct).T)
+        if X is not None or y is not None:
+            total += 2 * by_scores(by_hessian(mixed).T) + by_scores(by_scores(through_scores).T)
         return (total + total.T) / 2
 
-    def _resist(self, moves: Array) -> Array:
+    def _times_curvature(self, moves: Array) -> Array:
         """Return κ_i times a move of each row's scores."""
-        stiffness = self._solution.stiffness
-        return stiffness * moves if moves.ndim == 1 else (stiffness @ moves[:, :, None])[:, :, 0]
+        curvatures = self._solution.hessian_weights
+        return curvatures * moves if moves.ndim == 1 else (curvatures @ moves[:, :, None])[:, :, 0]
 
     def _outer_moments(self, vectors: Array, spread: Array | float) -> Array:
         """Return Σ spread_i (z_i ⊗ v_i)(z_i ⊗ v_i)ᵀ."""
@@ -135,9 +146,9 @@ class Sensitivity:
         if not isinstance(rows, slice):
             design, spread = design.subset(rows), spread[rows]
         n = design.n
-        forces = self._solution.forces.reshape(-1, K)[rows]
-        stiffness = self._solution.stiffness.reshape(-1, K, K)[rows]
-        products = (forces[:, :, None] * forces[:, None, :]).reshape(n, K * K)
+        gradients = self._solution.loss_gradients.reshape(-1, K)[rows]
+        curvatures = self._solution.hessian_weights.reshape(-1, K, K)[rows]
+        products = (gradients[:, :, None] * gradients[:, None, :]).reshape(n, K * K)
         pairs = (W[:, None] * W).reshape(K * K, d).T
         direct, mixed = np.zeros((2, q, K, q, K))
         if 1 in spread.shape:
@@ -147,19 +158,21 @@ class Sensitivity:
             diagonal = np.outer(by_column, by_row @ products)
             reach = np.outer(by_row, by_column @ pairs)
             for k in range(K):
-                sums = design.total(((by_row * forces[:, k])[:, None, None] * stiffness).reshape(n, K * K))
+                sums = design.total(
+                    ((by_row * gradients[:, k])[:, None, None] * curvatures).reshape(n, K * K)
+                )
                 mixed[:d, k] = np.tensordot(W * by_column, sums.reshape(q, K, K), (0, 2))
         else:
             diagonal, reach = spread.T @ products, spread @ pairs
             for block in row_blocks(n, q * K):
                 Z = design.rows(block)
-                moves = (stiffness[block].reshape(-1, K) @ W).reshape(len(Z), K, d) * spread[block, None]
+                moves = (curvatures[block].reshape(-1, K) @ W).reshape(len(Z), K, d) * spread[block, None]
                 for k in range(K):
-                    sums = moves.reshape(len(Z), -1).T @ (Z * forces[block, k, None])
+                    sums = moves.reshape(len(Z), -1).T @ (Z * gradients[block, k, None])
                     mixed[:d, k] += sums.reshape(K, d, q).transpose(1, 2, 0)
         direct[np.arange(d), :, np.arange(d), :] = diagonal.reshape(d, K, K)
         spans = reach.reshape(n, K, K)
-        weights = stiffness * spans * stiffness if K == 1 else stiffness @ spans @ stiffness
+        weights = curvatures * spans * curvatures if K == 1 else curvatures @ spans @ curvatures
         return direct.reshape(q * K, -1), mixed.reshape(q * K, -1), design.moments(weights)
 
 

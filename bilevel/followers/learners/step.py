@@ -1,46 +1,49 @@
 """One step of stochastic gradient descent, as a follower."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError, ModelError, NoResponseError
+from bilevel.expressions.values import value_at
 from bilevel.followers.kkt import KKTSystem
-from bilevel.followers.learners import conditions
 from bilevel.followers.learners.data import Data, Source, is_symbolic, read_number, require_finite
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fit import Fit
-from bilevel.followers.learners.losses import Hinge, Loss, Squared
+from bilevel.followers.learners.kkt_writer import RowTerms, Writer
+from bilevel.followers.learners.labels import SIGNS
+from bilevel.followers.learners.losses import Loss
 from bilevel.followers.learners.model import LinearModel
+from bilevel.followers.learners.objective import TrainingObjective
+from bilevel.followers.learners.penalties import L2
 from bilevel.followers.learners.solution import Solution
-
-if TYPE_CHECKING:
-    from bilevel.followers.learners.learner import Learner
 
 
 class StepSolution(Solution):
-    """θ = θ₀ - rate · Σ s_i ∇ℓ_i(θ₀) / Σ s_i. The scores, forces and stiffness are those at θ₀."""
+    """θ = θ₀ - rate · Σ s_i ∇ℓ_i(θ₀) / Σ s_i. The scores and the loss's derivatives are those at θ₀."""
 
     def __init__(self, loss: Loss, data: Data, design: Design, start: Array, rate: float) -> None:
         self.loss, self.data, self.scores = loss, data, design.scores(start)
         self._total = data.weights.sum()
         self._gain, self._start = rate / self._total, start
-        self._gradient = design.total(self.forces)
-        super().__init__(loss, 0.0, data, design, start - self._gain * self._gradient, self.scores, 0.0)
+        self._gradient = design.total(self.loss_gradients)
+        inner = start - self._gain * self._gradient
+        super().__init__(TrainingObjective(loss, L2(0), 0.0), data, design, inner, self.scores, 0.0)
 
     @property
     def scoring_coef(self) -> Array:
         return self._start[: self.design.d].T
 
     @property
-    def drift(self) -> Array:
+    def total_weight_gradient(self) -> Array:
         return -self._gradient / self._total
 
-    def yield_to_force(self, force: Array) -> Array:
-        return self._gain * force
+    def solve_hessian(self, gradient: Array) -> Array:
+        return self._gain * gradient
 
     def free_directions(self) -> Array:
         return np.zeros((self.inner.size, 0))
@@ -62,7 +65,7 @@ class SGDStep(LinearModel):
     It minimises the linearised loss plus |θ - θ₀|² / (2 rate) (Collinge, Lupu and Muñoz-González, 2019).
     """
 
-    def __init__(self, learner: "Learner", start: Any, rate: Any) -> None:
+    def __init__(self, learner: LinearModel, start: Any, rate: Any) -> None:
         super().__init__(
             f"{learner.name}.step",
             learner.row_loss,
@@ -71,7 +74,8 @@ class SGDStep(LinearModel):
             learner.fit_intercept,
             learner.feature_names,
         )
-        self.is_weighted, self.smoothing_schedule = learner.is_weighted, learner.smoothing_schedule
+        self.is_weighted = learner.is_weighted
+        self.smoothing_schedule = learner.smoothing_schedule if self.classes is not None else ()
         self._rate = (
             rate if isinstance(rate, cp.Expression) and rate.is_constant() else read_number(rate, "rate")
         )
@@ -88,9 +92,8 @@ class SGDStep(LinearModel):
 
     def is_affine(self) -> bool:
         moves_only_labels = not (self.X.variables or self.sample_weight.variables)
-        return moves_only_labels and (
-            isinstance(self.row_loss, Squared) or not self.y.variables or self.coef.ndim == 1
-        )
+        is_linear = self.row_loss.facts.name == "squared" or self.row_loss.is_classification
+        return moves_only_labels and (is_linear or not self.y.variables)
 
     def _unpack(self, start: Any) -> tuple[Any, Any]:
         theirs = getattr(start, "classes", getattr(start, "classes_", None))
@@ -116,12 +119,14 @@ class SGDStep(LinearModel):
         # A gradient step depends on the coordinates, so the columns are not centred.
         return np.zeros(self.X.shape[1])
 
-    def _solve(self, data: Data, warm: Solution | None, smoothing: float) -> Solution:
+    def _solve(
+        self, data: Data, point: Mapping[cp.Variable, Array], warm: Solution | None, smoothing: float
+    ) -> Solution:
         coef, intercept = (source.value({}) for source in self.start)
         if not self.fit_intercept and intercept.any():
             raise DataError("start has an intercept, and the learner has fit_intercept=False. Set it to 0.")
         design = Design(data.X, self.fit_intercept, self._origin)
-        loss = Hinge(smoothing) if smoothing and self.smoothing_schedule else self.row_loss
+        loss = self.row_loss.smoothed(smoothing)
         solution = StepSolution(loss, data, design, design.to_inner(coef.T, intercept), self.rate)
         if not np.isfinite(solution.inner.sum()):
             raise NoResponseError(
@@ -130,11 +135,46 @@ class SGDStep(LinearModel):
         return solution
 
     def kkt(self) -> KKTSystem:
-        # The slopes at the start are written in as numbers where they can be, so nothing is kept.
-        return self._conditions()
+        """Return the step's equations. They may hold the values of parameters, so they are not kept."""
+        w, b = (source.expression for source in self.start)
+        writer, loss = Writer(self, w, b, mark="₀"), self.row_loss
+        if not loss.has_kinks:
+            rows = writer.smooth_terms()
+        elif self.X.variables or (self.y.variables and loss.is_residual):
+            rows = writer.kinked_terms()
+        else:
+            scores = value_at(writer.scores, {})
+            y = self.y.value({}) if loss.is_residual else 0 * scores
+            slopes = loss.derivative(scores, y) + cp.multiply(
+                loss.label_derivative(scores, y), writer.labels - y
+            )
+            rows = RowTerms("", "+", "sᵢ ℓ'(fᵢ, yᵢ)", writer.weighted(slopes))
+        writer.definitions.append(f"η = {self.rate:g}")
+        gain, k = self.rate / cp.sum(self.sample_weight.expression), writer.k
+        term = f"{rows.prefix} η Σᵢ {rows.gradient}"
+        writer.stationary(
+            f"w{k} - w₀{k} {term} xᵢ / (Σᵢ sᵢ)", self.coef - w + gain * writer.total(rows.gradients)
+        )
+        if self.fit_intercept:
+            moved = self.intercept - b + gain * cp.sum(rows.gradients, axis=0)
+            writer.stationary(f"b{k} - b₀{k} {term} / (Σᵢ sᵢ)", moved)
+        else:
+            writer.equal("b = 0", self.intercept)
+        return writer.finish("minimise the linearised mean loss + ½ (‖w - w₀‖² + (b - b₀)²) / η")
 
-    def _conditions(self) -> KKTSystem:
-        return conditions.gradient_step(self)
+
+def classes_of_start(start: Any, seen: Array) -> Any:
+    """Return the classes of a start, or None, given the labels `seen` in a batch.
+
+    A pair (coef, intercept) names none, so K rows of `coef` stand for the classes 0 to K - 1, and one row
+    for -1 and 1, or for 0 and 1.
+    """
+    if not (isinstance(start, tuple | list) and len(start) == 2 and seen.dtype.kind in "biuf"):
+        return getattr(start, "classes", getattr(start, "classes_", None))
+    shape = start[0].shape if isinstance(start[0], cp.Expression) else np.shape(start[0])
+    if shape[1:] and shape[0] > 2:
+        return np.arange(shape[0])
+    return SIGNS if seen[0] else np.arange(2)
 
 
 def _read_start(given: Any, name: str, shape: tuple[int, ...]) -> Source:

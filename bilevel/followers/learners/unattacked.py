@@ -1,7 +1,6 @@
 """What a learner's variable data look like before any attack, and which variable labels are mistakes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import cvxpy as cp
 import numpy as np
@@ -12,12 +11,12 @@ from bilevel.expressions.affine import AffineMap
 from bilevel.expressions.regions import integer_mask
 from bilevel.followers.learners.data import Source
 
-if TYPE_CHECKING:
-    from bilevel.followers.learners.model import LinearModel
-
 
 def suggest_start(
-    model: "LinearModel", known: Mapping[cp.Variable, Array], rng: np.random.Generator
+    sources: tuple[Source, Source, Source],
+    is_classifier: bool,
+    known: Mapping[cp.Variable, Array],
+    rng: np.random.Generator,
 ) -> Point:
     """Return values for the inputs that `known` lacks.
 
@@ -25,13 +24,13 @@ def suggest_start(
     from another class than their label if they have one. A variable that is the whole of X or y gets none.
     """
     point: Point = {}
-    weights = model.sample_weight
+    X, y, weights = sources
     for variable in (v for v in weights.variables if v not in known):
         # `keep` and `w * keep` start at 1; `w * (1 - drop)` and `w + delta` are whole at 0 already.
         is_missing = _value(weights, {**known, **point}) <= 0
         point[variable] = np.sign(weights.map.pull(1.0 * is_missing)[variable]) + 0.0
     donors = None
-    for source in (model.y, model.X):
+    for source in (y, X):
         for variable in (v for v in source.variables if v not in known and v not in point):
             fixed = {**known, **point}
             base, moved = _value(source, fixed), _moved(source, variable)
@@ -41,20 +40,18 @@ def suggest_start(
             inserted = np.any(moved.reshape(len(moved), -1), axis=1)
             if inserted.all():
                 continue
-            if source is model.y and model.classes is not None:
+            if source is y and is_classifier:
                 base[inserted] = rng.choice([-1.0, 1.0], inserted.sum())
             else:
-                donors = _donors(model, fixed, inserted, rng) if donors is None else donors
+                labels = _value(y, fixed) if is_classifier else np.zeros(len(inserted))
+                donors = _donors(labels, inserted, rng) if donors is None else donors
                 base[inserted] = base[donors[inserted]]
             point[variable] = _matching(source, variable, base, fixed)
     return point
 
 
-def check_labels(model: "LinearModel", point: Mapping[cp.Variable, Array], *, is_start: bool) -> None:
+def check_labels(source: Source, name: str, point: Mapping[cp.Variable, Array], *, is_start: bool) -> None:
     """Raise if a classifier's variable labels were written for 0 and 1."""
-    source = model.y
-    if model.classes is None or not source.variables:
-        return
     labels = source.value(point)
     if all(integer_mask(v, ("boolean",)).all() for v in source.variables) and source.current_map().entrywise:
         ends = [source.value({v: np.full(v.shape, end) for v in source.variables}) for end in (0.0, 1.0)]
@@ -65,7 +62,7 @@ def check_labels(model: "LinearModel", point: Mapping[cp.Variable, Array], *, is
     if is_wrong:
         values = ", ".join(f"{value + 0.0:g}" for value in np.unique(labels)[:5])
         raise ModelError(
-            f"The labels of {model.name} take the values {values}, and variable labels must be -1 and 1. "
+            f"The labels of {name} take the values {values}, and variable labels must be -1 and 1. "
             "Convert 0/1 labels with y0 = 2 * y0 - 1; then flips are cp.multiply(y0, 1 - 2 * flip)."
         )
 
@@ -95,13 +92,9 @@ def _matching(
     return value
 
 
-def _donors(
-    model: "LinearModel", fixed: Mapping[cp.Variable, Array], inserted: Array, rng: np.random.Generator
-) -> Array:
+def _donors(labels: Array, inserted: Array, rng: np.random.Generator) -> Array:
     """Return, for each row, the row that it starts as a copy of."""
-    donors, labels = np.arange(len(inserted)), _value(model.y, fixed)
-    if model.classes is None:
-        labels = np.zeros(len(inserted))
+    donors = np.arange(len(inserted))
     for label in np.unique(labels[inserted]):
         rows, others = inserted & (labels == label), ~inserted & (labels != label)
         pool = np.flatnonzero(others if others.any() else ~inserted)

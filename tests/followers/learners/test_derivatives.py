@@ -135,11 +135,11 @@ def test_pushing_single_rows_equals_pulling(kind, shape):
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
-def test_a_leaky_lasso_has_exact_derivatives_outside_its_model(fit_intercept):
+def test_a_smoothed_lasso_has_exact_derivatives_outside_its_model(fit_intercept):
     X, y, weights = sample("lasso")
     model = bl.Lasso(X, y, alpha=0.5 * np.abs(y @ X).max() / len(y), fit_intercept=fit_intercept)
     fit = model.fit_arrays(X, y, weights, smoothing=0.1)
-    assert fit.coef.all() and not fit.sparse.all()
+    assert fit.coef.all() and (np.abs(fit.inner) < fit.widths)[:4].any()
     rng = np.random.default_rng(0)
     moves = [rng.normal(size=part.shape) for part in (X, y, weights)]
     up, down = (

@@ -102,7 +102,7 @@ def test_parameters_are_read_at_each_fit():
         (lambda: bl.OLS(sp.eye_array(100_000), np.ones(100_000)), "sparse"),
         (lambda: bl.OLS(X * 1e200, Y).fit(), "Rescale"),
         (lambda: bl.Ridge(X, Y, alpha=-1), "alpha is -1"),
-        (lambda: bl.Ridge(X, Y, alpha=cp.Variable()), "Argmin"),
+        (lambda: bl.Ridge(X, Y, alpha=cp.Variable(2)), "one real number"),
         (lambda: bl.SVM(X, Y, C=0), "C is 0"),
         (lambda: bl.SVM(X, Y, C=np.inf), "finite"),
         (lambda: bl.LogisticRegression(X, Y, C=np.nan), "C is nan"),

@@ -1,0 +1,59 @@
+"""A NumPy function as a cvxpy atom, for a function that cvxpy cannot write."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from cvxpy.atoms.elementwise.elementwise import Elementwise
+
+from bilevel.arrays import Array
+
+
+class NumericFunction(Elementwise):
+    """`function(*args)` entry by entry, for arguments of one shape, with one of `partials` for each.
+
+    It has values and derivatives, which is what local and discrete methods need. No solver can take it, so
+    it claims no curvature, and the methods that hand a problem to a solver refuse it.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        function: Callable[..., Array],
+        partials: Sequence[Callable[..., Array]],
+        *args: Any,
+        is_nonnegative: bool = False,
+    ) -> None:
+        self.label, self._function, self._partials = label, function, partials
+        self._is_nonnegative = is_nonnegative
+        super().__init__(*args)
+
+    def name(self) -> str:
+        return f"{self.label}({', '.join(arg.name() for arg in self.args)})"
+
+    def copy(self, args: Any = None, id_objects: Any = None) -> "NumericFunction":
+        parts = self.label, self._function, self._partials, *(self.args if args is None else args)
+        return NumericFunction(*parts, is_nonnegative=self._is_nonnegative)
+
+    def numeric(self, values: list[Array]) -> Array:
+        return self._function(*map(np.ravel, values)).reshape(self.shape)
+
+    def _grad(self, values: list[Array]) -> list[Any]:
+        flat = [np.ravel(value, order="F") for value in values]
+        return [sp.diags_array(partial(*flat), format="csc") for partial in self._partials]
+
+    def sign_from_args(self) -> tuple[bool, bool]:
+        return self._is_nonnegative, False
+
+    def is_atom_convex(self) -> bool:
+        return False
+
+    def is_atom_concave(self) -> bool:
+        return False
+
+    def is_incr(self, idx: int) -> bool:
+        return False
+
+    def is_decr(self, idx: int) -> bool:
+        return False

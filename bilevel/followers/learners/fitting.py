@@ -1,0 +1,60 @@
+"""The choice of an algorithm for a loss and a penalty."""
+
+from functools import partial
+
+import numpy as np
+
+from bilevel.followers.learners.data import Data, score_unit
+from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.l1_fit import fit_l1
+from bilevel.followers.learners.least_squares import fit_least_squares
+from bilevel.followers.learners.objective import TrainingObjective
+from bilevel.followers.learners.piecewise_fit import fit_piecewise_linear
+from bilevel.followers.learners.row_space import fit_in_row_space
+from bilevel.followers.learners.smooth_fit import fit_smooth
+from bilevel.followers.learners.solution import Solution
+
+#: Up to this many columns, a fit is quicker than a rotation to the span of the rows.
+_WIDE = 32
+
+
+def minimise(
+    objective: TrainingObjective,
+    outputs: tuple[int, ...],
+    data: Data,
+    design: Design,
+    warm: Solution | None,
+    smoothing: float = 0.0,
+) -> Solution:
+    """Fit checked arrays. `smoothing` rounds off the loss's kinks, or if it has none, the penalty's."""
+    if design.d > max(2 * design.n, _WIDE) and objective.ridge and not objective.l1:
+        return fit_in_row_space(
+            partial(minimise, objective, outputs, smoothing=smoothing), data, design, warm
+        )
+    if objective.loss.has_kinks:
+        if smoothing:
+            return _fit_smoothed(objective, data, design, warm, smoothing)
+        return fit_piecewise_linear(objective, data, design, warm)
+    if objective.l1:
+        return fit_l1(objective, data, design, outputs, warm, smoothing)
+    if objective.loss.facts.name == "squared" and objective.ridge is not None:
+        return fit_least_squares(objective, data, design, warm)
+    return fit_smooth(objective, data, design, outputs, warm)
+
+
+def _fit_smoothed(
+    objective: TrainingObjective, data: Data, design: Design, warm: Solution | None, smoothing: float
+) -> Solution:
+    """Round off the kinks over `smoothing` margins, or that share of the first fit's typical residual."""
+    if warm is None and smoothing < 0.2:
+        warm = _fit_smoothed(objective, data, design, None, 5 * smoothing)
+    unit = 1.0
+    if objective.loss.is_residual:
+        warm = warm or fit_piecewise_linear(objective, data, design, None)
+        typical = float(np.median(np.abs(warm.scores - warm.data.y)))
+        unit = warm.smoothing_unit or max(typical, 1e-3 * score_unit(data))
+    solution = minimise(
+        objective._replace(loss=objective.loss.smoothed(smoothing * unit)), (), data, design, warm
+    )
+    solution.smoothing_unit = unit
+    return solution

@@ -1,0 +1,165 @@
+"""The exact fit of a piecewise linear loss, and the face on which it is differentiated."""
+
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+from scipy.optimize import nnls
+
+from bilevel.arrays import Array
+from bilevel.followers.learners.data import Data, score_unit
+from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.hinge_program import TOLERANCE, MarginFace, Vertex
+from bilevel.followers.learners.inverse import Inverse, sparse_basis
+from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
+from bilevel.followers.learners.objective import TrainingObjective
+from bilevel.followers.learners.pooling import Hinges, PooledSolver
+from bilevel.followers.learners.solution import Solution
+
+#: A multiplier within this share of a bound is on it.
+_BOUND = 1e-11
+#: Within this share, a linear program's solution counts as tied: another solver may take the other vertex.
+_TIED = 1e-6
+
+
+class PiecewiseSolution(Solution):
+    """The minimiser under a piecewise linear loss.
+
+    Attributes:
+        vertex: The multipliers of `hinges` and then of any |w_j|, and which hold their term at its kink.
+        ends: For an SVM in which none does, the weight of each row in the middle intercept; else None.
+    """
+
+    solver: PooledSolver
+    hinges: Hinges
+    vertex: Vertex
+    ends: Array | None
+
+    @cached_property
+    def loss_gradients(self) -> Array:
+        rows, signs, _, caps = self.hinges
+        return np.bincount(
+            rows, signs * (self.solver.tilt * caps - self.vertex.alpha[: len(rows)]), self.design.n
+        )
+
+    @cached_property
+    def hessian_weights(self) -> Array:
+        if self.ends is not None:
+            return self.ends
+        return np.bincount(self.hinges.rows, self.vertex.free[: len(self.hinges.rows)], self.design.n)
+
+    @property
+    def penalty_gradient(self) -> Array:
+        return super().penalty_gradient + self.design.penalty(self.objective.penalty.l1) * np.sign(self.inner)
+
+    @cached_property
+    def inverse(self) -> Inverse:
+        return self._operators[0]
+
+    def solve_scores(self, gradient: Array) -> Array:
+        return self._operators[1](gradient)
+
+    def free_directions(self) -> Array:
+        """Return the span of the directions with no curvature that keep every multiplier valid."""
+        solver, (theta, alpha, _) = self.solver, self.vertex
+        if solver.diagonal.all() or _takes_middle(self.objective):
+            return np.zeros((self.design.q, 0))
+        caps = np.append(self.hinges.caps, 2 * solver.l1)
+        slack = np.append(solver.slack(self.hinges, theta), theta[: len(solver.l1)])
+        tight = np.flatnonzero((np.abs(slack) <= 10 * TOLERANCE) | self.vertex.free)
+        near = _TIED * np.minimum(caps, max(alpha.max(), solver.tilt * caps.mean()))[tight]
+        # A term at its kink may leave it only to the side that its multiplier is at the bound of.
+        sides = 1.0 * (alpha[tight] <= near) - (alpha[tight] >= caps[tight] - near)
+        rows = self._rows(tight)
+        while (flat := MarginFace(rows[sides == 0], solver.diagonal).flat).size:
+            cone = sides[:, None] * rows @ flat
+            limits = np.flatnonzero(np.abs(cone).max(axis=1, initial=0) > TOLERANCE)
+            if not limits.size:
+                break
+            # Inequalities with a positive combination that is 0 all hold as equations.
+            normals = cone[limits] / np.linalg.norm(cone[limits], axis=1, keepdims=True)
+            mix, miss = nnls(np.vstack([normals.T, np.ones(len(limits))]), np.append(0 * flat[0], 1.0))
+            if miss > TOLERANCE:
+                break
+            sides[limits[mix > TOLERANCE]] = 0.0
+        return sparse_basis(flat) / solver.units[:, None]
+
+    def _rows(self, terms: Array) -> Array:
+        count = len(self.hinges.rows)
+        absolute = np.eye(self.design.q)[terms[terms >= count] - count]
+        return np.vstack([self.solver.matrix(self.hinges.take(terms[terms < count])), absolute])
+
+    @cached_property
+    def _operators(self) -> tuple[Inverse, Inverse]:
+        design, units, ridge = self.design, self.solver.units, self.objective.ridge or 0.0
+        if self.ends is not None:
+            # No row holds w, and the intercept follows the mean of the two rows that end its interval.
+            root = np.vstack([np.eye(design.d), -design.total(self.ends)[:-1]]) / np.sqrt(ridge)
+            return Inverse.of_root(root), Inverse.of_root(np.eye(design.q)[:, -1:])
+        face = MarginFace(self._rows(np.flatnonzero(self.vertex.free)), design.penalty(ridge) / units**2)
+        return Inverse.of_root(face.root / units[:, None]), Inverse.of_root(face.lift / units[:, None])
+
+
+def fit_piecewise_linear(
+    objective: TrainingObjective, data: Data, design: Design, warm: Solution | None
+) -> PiecewiseSolution:
+    """Minimise a piecewise linear loss under ℓ1 and ridge penalties."""
+    loss, ridge, total = cast(PiecewiseLinear, objective.loss), objective.ridge or 0.0, data.weights.sum()
+    # The program works with inner = origin + size · θ / units, so that offsets and columns are about 1.
+    origin, size = np.zeros(design.q), score_unit(data) if loss.is_residual else 1.0
+    if loss.is_residual and design.fit_intercept:
+        origin[-1] = np.median(data.y[data.weights > 0])
+    hinges = _hinges(loss, data._replace(y=(data.y - origin[-1]) / size))
+    spreads = (design.spreads(data.weights) + ridge * size) / total
+    units = np.append(np.sqrt(np.where(spreads > 0, spreads, 1.0)), 1.0)[: design.q]
+    # An ℓ1 weight above any gradient of the loss gives a 0 whatever it is, and would only cost digits.
+    l1 = np.minimum(objective.l1 / units[: design.d], 2 * total) if objective.l1 else np.zeros(0)
+    solver = PooledSolver(design, units, design.penalty(ridge * size) / units**2, loss.tilt, l1)
+    caps, guess, hint = np.append(hinges.caps, 2 * l1), None, None
+    if warm is not None:
+        hint = (design.to_inner(warm.coef, warm.intercept) - origin) * units / size
+    if isinstance(warm, PiecewiseSolution) and np.array_equal(warm.hinges.rows, hinges.rows):
+        before = np.append(warm.hinges.caps, 2 * warm.solver.l1)
+        if hint is not None and len(before) == len(caps):
+            guess = Vertex(hint, warm.vertex.alpha / before * caps, warm.vertex.free)
+    (theta, alpha, free), residual = solver.solve(hinges, guess, hint)
+    theta[: len(l1)][free[len(hinges.rows) :]] = 0.0
+    inner, ends = origin + size * theta / units, None
+    scores = design.scores(inner)
+    if _takes_middle(objective):
+        small = _BOUND * np.minimum(caps, alpha.max())
+        free = free & (alpha > small) & (alpha < caps - small)
+        if design.fit_intercept and not free.any():
+            shift, ends = _middle(hinges, alpha > small, scores)
+            inner[-1] += shift
+            scores += shift
+    solution = PiecewiseSolution(objective, data, design, inner, scores, residual)
+    solution.solver, solution.hinges, solution.ends = solver, hinges, ends
+    solution.vertex = Vertex(theta, alpha, free)
+    return solution
+
+
+def _takes_middle(objective: TrainingObjective) -> bool:
+    """Whether this is an SVM, which like LIBSVM takes the middle of any interval of intercepts."""
+    return bool(objective.loss.is_classification and objective.ridge and not objective.l1)
+
+
+def _hinges(loss: PiecewiseLinear, data: Data) -> Hinges:
+    """Return the terms of Σ s_i ℓ(f_i, y_i) whose caps are above rounding."""
+    rows, parts = np.arange(len(data.y)), []
+    for sign, offset, share in loss.kinks(data.y):
+        parts.append(np.broadcast_arrays(rows, sign, offset, share * data.weights))
+    hinges = Hinges(*map(np.concatenate, zip(*parts, strict=True)))
+    return hinges.take(hinges.caps > 1e-15 * hinges.caps.max())
+
+
+def _middle(hinges: Hinges, is_capped: Array, scores: Array) -> tuple[float, Array]:
+    """Return the shift to the middle of the optimal intercepts, and each row's weight in that middle."""
+    meets = hinges.signs * hinges.offsets - scores[hinges.rows]
+    is_upper = is_capped == (hinges.signs > 0)
+    shift, ends = 0.0, np.zeros(len(scores))
+    for side, end in ((is_upper, meets[is_upper].min()), (~is_upper, meets[~is_upper].max())):
+        tied = hinges.rows[side & (np.abs(meets - end) <= TOLERANCE)]
+        ends[tied] += 0.5 / len(tied)
+        shift += end / 2
+    return shift, ends
