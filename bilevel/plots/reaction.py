@@ -174,7 +174,12 @@ def _span(variable: cp.Variable, constraints: list[cp.Constraint]) -> list[float
     twins = {v: cp.Variable(v.shape, bounds=list(attribute_box(v))) for v in present}
     convex = [substitute(item, twins) for item in constraints if item.is_dcp()]
     problems = [sound_problem(sense(cp.sum(twins[variable])), convex) for sense in (cp.Minimize, cp.Maximize)]
-    return [problem.value if solvers.solve(problem).is_solved else np.nan for problem in problems]
+    outcomes = [solvers.solve(problem, prove=True) for problem in problems]
+    # A solver may stop at a finite point where there is no end, as along a parabola. It then has no bound.
+    return [
+        problem.value if outcome.is_solved and outcome.bound > -np.inf else np.nan
+        for problem, outcome in zip(problems, outcomes, strict=True)
+    ]
 
 
 def _frame(variable: cp.Variable, constraints: list[cp.Constraint], marks: Array) -> Limits:
