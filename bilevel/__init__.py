@@ -75,10 +75,10 @@ __all__ = [
 ]
 
 #: Loaded on first use, so that `import bilevel` stays quick and needs no extra.
-_ON_DEMAND = ("audits", "defences", "online", "plots", "study", "teaching", "textbook")
+_ON_DEMAND = ("audits", "defences", "online", "plots", "study", "teaching", "testing", "textbook")
 
 if TYPE_CHECKING:
-    from bilevel import audits, defences, online, plots, study, teaching, textbook  # noqa: F401
+    from bilevel import audits, defences, online, plots, study, teaching, testing, textbook  # noqa: F401
     from bilevel.audits import audit  # noqa: F401
 else:
 

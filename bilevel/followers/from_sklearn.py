@@ -8,96 +8,153 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import ModelError
 from bilevel.extras import needs_extra
-from bilevel.followers.learners import OLS, SVM, Lasso, LogisticRegression, Ridge
+from bilevel.followers.learners import OLS, SVM, ElasticNet, Lasso, Learner, LogisticRegression, Ridge, losses
+from bilevel.followers.learners.penalties import L1, L2
+from bilevel.followers.learners.preprocessing import Scaler
 
-_SUPPORTED = "LinearRegression, Ridge, Lasso, LogisticRegression or SVC(kernel='linear')"
 
-
-def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -> Any:
+def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -> Learner:
     """Return the learner that minimises exactly what `estimator.fit(X, y, sample_weight)` does.
 
     The estimator need not be fitted, and is not changed. Settings of its numerical routine, such as `tol`,
-    play no part: the learner converges.
+    play no part: the learner converges. A pipeline's `StandardScaler` is refitted on the attacked data, in
+    which a row counts by its sample weight. The learner's parameters are those of the columns of `X`.
 
     Raises:
         ModelError: A setting cannot be honoured; the message names it.
     """
     with needs_extra("audit"):
-        from sklearn import linear_model, pipeline, svm
+        from sklearn import linear_model, svm
 
-    if isinstance(estimator, pipeline.Pipeline):
-        for name, step in estimator.steps[:-1]:
-            if step not in (None, "passthrough"):
-                raise ModelError(
-                    f"The Pipeline's step {name!r} ({type(step).__name__}) is refitted on the attacked "
-                    "data, which a learner cannot express. Use bl.audit, or pass the last step alone."
-                )
-        return from_sklearn(estimator.steps[-1][1], X, y, sample_weight=sample_weight)
-    kind = type(estimator)
-    regressors = (
-        linear_model.LinearRegression,
-        linear_model.Ridge,
-        linear_model.Lasso,
-        linear_model.ElasticNet,
-    )
-    if kind not in (*regressors, linear_model.LogisticRegression, svm.SVC, svm.LinearSVC):
-        if kind.__name__.endswith("CV"):
-            raise ModelError(
-                f"{kind.__name__} chooses its settings again on the attacked data. "
-                f"Pass {_SUPPORTED} with the settings that it chose."
-            )
-        raise ModelError(
-            f"No learner matches {getattr(estimator, '__name__', kind.__name__)}. Pass {_SUPPORTED}."
-        )
-    settings = estimator.get_params()
-    common = {"fit_intercept": settings.get("fit_intercept", True), "sample_weight": sample_weight}
-
-    def refuse(name: str, reason: str) -> NoReturn:
-        raise ModelError(f"Cannot honour {kind.__name__}({name}={settings[name]!r}): {reason}.")
-
-    if kind in regressors:
-        if settings["positive"]:
-            refuse("positive", "the learners have no sign constraints. Write it as a bl.Argmin")
-        if settings.get("l1_ratio", 1) != 1:
-            refuse("l1_ratio", "no learner mixes two penalties. Use Ridge or Lasso, or write a bl.Argmin")
-        if np.size(alpha := settings.get("alpha", 0)) != 1:
-            refuse("alpha", "a learner has one response. Pass one number")
-        if (alpha := float(np.ravel(alpha)[0])) == 0:
-            return OLS(X, y, **common)
-        return (Ridge if kind is linear_model.Ridge else Lasso)(X, y, alpha=alpha, **common)
-
-    if settings["class_weight"] is not None:
+    scaler, estimator = _split_pipeline(estimator)
+    readers = {
+        linear_model.LinearRegression: _least_squares,
+        linear_model.Ridge: _least_squares,
+        linear_model.Lasso: _least_squares,
+        linear_model.ElasticNet: _least_squares,
+        linear_model.PoissonRegressor: _poisson,
+        linear_model.QuantileRegressor: _quantile,
+        linear_model.LogisticRegression: _logistic,
+        svm.SVC: _svc,
+        svm.LinearSVC: _linear_svc,
+    }
+    if (reader := readers.get(type(estimator))) is None:
+        _refuse_estimator(estimator, [kind.__name__ for kind in readers])
+    settings = _Settings(estimator)
+    if settings.get("class_weight") is not None:
         is_balanced = settings["class_weight"] == "balanced"
         if isinstance(y, cp.Expression) or (is_balanced and isinstance(sample_weight, cp.Expression)):
-            refuse("class_weight", "the weights change when rows are dropped or flipped. Use bl.audit")
+            settings.refuse(
+                "class_weight", "the weights change when rows are dropped or flipped. Use bl.audit"
+            )
         factors = class_factors(estimator, y, sample_weight if is_balanced else None)
+        if scaler is not None and not factors.all():
+            settings.refuse("class_weight", "after a StandardScaler, every class needs a positive weight")
+        scaler = scaler and scaler._replace(class_factors=factors)
         multiply: Any = cp.multiply if isinstance(sample_weight, cp.Expression) else np.multiply
-        common["sample_weight"] = factors if sample_weight is None else multiply(factors, sample_weight)
-    if settings.get("penalty") in ("l1", "elasticnet"):
-        refuse("penalty", "only the ℓ2 penalty is built in. Write it as a bl.Argmin")
-    if kind is linear_model.LogisticRegression:
-        C = _inverse_strength(settings)
-        # As in scikit-learn, a `penalty` that is spelt out overrides `l1_ratio`.
-        if settings["l1_ratio"] and settings.get("penalty") != "l2" and np.isfinite(C):
-            refuse("l1_ratio", "only the ℓ2 penalty is built in. Write it as a bl.Argmin")
-        if settings["solver"] == "liblinear" and settings["fit_intercept"]:
-            refuse("solver", "LIBLINEAR penalises the intercept. Use another solver, or fit_intercept=False")
-        return LogisticRegression(X, y, C=C, **common)
+        sample_weight = factors if sample_weight is None else multiply(factors, sample_weight)
+    common = {"fit_intercept": settings.get("fit_intercept", True), "standardise": scaler or False}
+    return reader(settings, X, y, sample_weight=sample_weight, **common)
 
-    if settings.get("kernel", "linear") != "linear":
-        refuse("kernel", "only kernel='linear' is built in")
-    if kind is svm.LinearSVC and settings["fit_intercept"]:
-        refuse("fit_intercept", "LIBLINEAR penalises the intercept. Use SVC(kernel='linear')")
-    if settings.get("multi_class", "ovr") != "ovr":
-        refuse("multi_class", "the SVM is binary. Use multi_class='ovr' with two classes")
-    if settings.get("loss", "hinge") != "hinge":
-        refuse("loss", "only loss='hinge' is built in")
-    if not isinstance(y, cp.Expression) and (count := len(set(np.ravel(y).tolist()))) > 2:
+
+class _Settings(dict[str, Any]):
+    """An estimator's `get_params()`."""
+
+    def __init__(self, estimator: Any) -> None:
+        super().__init__(estimator.get_params())
+        self.kind = type(estimator).__name__
+
+    def refuse(self, name: str, reason: str) -> NoReturn:
+        raise ModelError(f"Cannot honour {self.kind}({name}={self[name]!r}): {reason}.")
+
+    def require_two_classes(self, y: Any) -> None:
+        if not isinstance(y, cp.Expression) and (count := len(set(np.ravel(y).tolist()))) > 2:
+            raise ModelError(
+                f"Cannot honour a multiclass {self.kind}: with {count} classes it fits several models. "
+                "Keep two classes, or use LogisticRegression with its default solver."
+            )
+
+
+def _split_pipeline(estimator: Any) -> tuple[Scaler | None, Any]:
+    """Return any scaler, and the last step."""
+    from sklearn.pipeline import Pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = None
+    while isinstance(estimator, Pipeline):
+        *head, (_, estimator) = estimator.steps
+        for name, step in head:
+            if type(step) is StandardScaler and scaler is None:
+                scaler = Scaler(bool(step.with_mean), bool(step.with_std))
+            elif step not in (None, "passthrough"):
+                raise ModelError(
+                    f"The Pipeline's step {name!r} ({type(step).__name__}) is refitted on the attacked data, "
+                    "which a learner can express only for one StandardScaler. Use bl.audit, or pass the last "
+                    "step alone."
+                )
+    return scaler, estimator
+
+
+def _refuse_estimator(estimator: Any, supported: list[str]) -> NoReturn:
+    name = getattr(estimator, "__name__", type(estimator).__name__)
+    if name == "HuberRegressor":
         raise ModelError(
-            f"Cannot honour a multiclass {kind.__name__}: with {count} classes it fits several SVMs. "
-            "Keep two classes, or use LogisticRegression."
+            "HuberRegressor also fits the scale of its threshold. For a fixed threshold M, "
+            "use bl.Learner(X, y, loss=bl.losses.Huber(M))."
         )
-    return SVM(X, y, C=settings["C"], **common)
+    cause = (
+        f"{name} chooses its settings again on the attacked data"
+        if name.endswith("CV")
+        else f"No learner matches {name}"
+    )
+    raise ModelError(f"{cause}. Pass an instance of one of {', '.join(supported)}.")
+
+
+def _least_squares(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    if settings["positive"]:
+        settings.refuse("positive", "the learners have no sign constraints. Write it as a bl.Argmin")
+    if np.size(alpha := settings.get("alpha", 0)) != 1:
+        settings.refuse("alpha", "a learner has one response. Pass one number")
+    if (alpha := float(np.ravel(alpha)[0])) == 0:
+        return OLS(X, y, **options)
+    if settings.get("l1_ratio", 1) != 1:
+        return ElasticNet(X, y, alpha, l1_ratio=settings["l1_ratio"], **options)
+    return (Ridge if settings.kind == "Ridge" else Lasso)(X, y, alpha, **options)
+
+
+def _poisson(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    options |= {"alpha": settings["alpha"], "mean": True, "name": settings.kind}
+    return Learner(X, y, loss=losses.Poisson(), penalty=L2(), **options)
+
+
+def _quantile(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    options |= {"alpha": settings["alpha"], "mean": True, "name": settings.kind}
+    return Learner(X, y, loss=losses.Quantile(settings["quantile"]), penalty=L1(), **options)
+
+
+def _logistic(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    # As in scikit-learn, a `penalty` that is spelt out overrides `l1_ratio`.
+    ratio = {"l1": 1.0, "l2": 0.0}.get(settings.get("penalty", ""), settings["l1_ratio"] or 0.0)
+    if settings["solver"] == "liblinear":
+        settings.require_two_classes(y)
+        options["intercept_scaling"] = settings["intercept_scaling"]
+    return LogisticRegression(X, y, _inverse_strength(settings), l1_ratio=ratio, **options)
+
+
+def _svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    if settings["kernel"] != "linear":
+        settings.refuse("kernel", "only kernel='linear' is built in")
+    settings.require_two_classes(y)
+    return SVM(X, y, settings["C"], **options)
+
+
+def _linear_svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+    if settings["multi_class"] != "ovr":
+        settings.refuse("multi_class", "the SVM is binary. Use multi_class='ovr' with two classes")
+    settings.require_two_classes(y)
+    options |= {"C": settings["C"], "intercept_scaling": settings["intercept_scaling"], "name": settings.kind}
+    loss = losses.Hinge() if settings["loss"] == "hinge" else losses.SquaredHinge()
+    return Learner(X, y, loss=loss, penalty=L1() if settings["penalty"] == "l1" else L2(), **options)
 
 
 def _inverse_strength(settings: dict[str, Any]) -> float:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from sklearn import linear_model as lm
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -43,6 +43,9 @@ def spelt(*rest, **settings):
         (lm.LogisticRegression(class_weight="balanced", **TIGHT), three),
         (lm.LogisticRegression(class_weight={"no": 4}, **TIGHT), labels),
         (lm.LogisticRegression(solver="liblinear", fit_intercept=False, **TIGHT), labels),
+        (lm.LogisticRegression(l1_ratio=1, solver="saga", C=0.3, **TIGHT), three),
+        spelt(labels, penalty="l1", l1_ratio=1, solver="saga", C=0.2, **TIGHT),
+        (LinearSVC(penalty="l1", C=0.1, intercept_scaling=3, **TIGHT), labels),
         (SVC(kernel="linear", C=0.5, class_weight="balanced", tol=1e-8), labels),
         (LinearSVC(loss="hinge", fit_intercept=False, class_weight="balanced", **TIGHT), labels),
     ],
@@ -58,18 +61,14 @@ def test_the_learner_fits_what_the_estimator_fits(estimator, y, sample_weight):
 @pytest.mark.parametrize(
     ("estimator", "y", "named"),
     [
-        (lm.LogisticRegression(solver="liblinear"), labels, "liblinear"),
-        (lm.LogisticRegression(l1_ratio=0.5, solver="saga"), labels, "l1_ratio"),
-        spelt(labels, "penalty", penalty="l1", solver="saga"),
+        (lm.LogisticRegression(solver="liblinear"), three, "multiclass"),
+        (lm.HuberRegressor(), response, "losses.Huber"),
         (lm.LogisticRegressionCV(), labels, "LogisticRegressionCV"),
         (lm.Ridge(positive=True), response, "positive"),
-        (lm.ElasticNet(), response, "l1_ratio"),
-        (LinearSVC(loss="hinge"), labels, "fit_intercept"),
-        (LinearSVC(fit_intercept=False), labels, "squared_hinge"),
         (SVC(), labels, "rbf"),
         (SVC(kernel="linear"), three, "multiclass"),
         (DecisionTreeClassifier(), labels, "DecisionTreeClassifier"),
-        (make_pipeline(StandardScaler(), lm.Ridge()), response, "StandardScaler"),
+        (make_pipeline(MinMaxScaler(), lm.Ridge()), response, "MinMaxScaler"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(estimator, y, named):

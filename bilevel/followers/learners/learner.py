@@ -150,6 +150,23 @@ class Learner(LinearModel):
         """The `facts.name` of the loss if `is_ridge`: a learner for which there are special formulas."""
         return self.row_loss.facts.name if self.is_ridge else None
 
+    def with_data(self, X: Any, y: Any, sample_weight: Any = None, *, alpha: Any = None) -> "Learner":
+        """Return a learner with the same settings on other data, and with another `alpha` if one is given."""
+        own = {self.strength.name: self.strength.setting} if alpha is None else {"alpha": alpha}
+        return Learner(
+            X,
+            y,
+            loss=self.row_loss,
+            penalty=self.penalty,
+            mean=self.is_mean,
+            fit_intercept=self.fit_intercept,
+            intercept_scaling=self.intercept_scaling,
+            standardise=Scaler(*self.scaler[:2]) if self.scaler else False,
+            sample_weight=sample_weight,
+            name=self.name,
+            **own,
+        )
+
     def sgd_step(self, start: Any, rate: Any) -> SGDStep:
         """Return the follower that takes one gradient step on the mean, unpenalised loss of these data.
 
