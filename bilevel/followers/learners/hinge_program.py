@@ -58,7 +58,9 @@ class HingeProgram:
 
     def __init__(self, A: Array, offsets: Array, caps: Array, tilts: Array, D: Array) -> None:
         self.A, self.offsets, self.caps, self.D = A, offsets, caps, D
-        self._linear, self._tilted = (caps * tilts) @ A, caps @ tilts
+        self._linear = (caps * tilts) @ A
+        #: Added to Σ α to measure against, since in a linear program every α may be 0.
+        self._floor = caps @ tilts or (0.0 if D.any() else caps.min())
 
     def solve(self, guess: Vertex | None = None) -> Vertex:
         """Return the solution. `guess` is that of a nearby program with the same rows."""
@@ -87,7 +89,7 @@ class HingeProgram:
     def residual(self, point: Vertex) -> float:
         """Return the larger of the relative duality gap and the relative violation of stationarity."""
         theta, alpha, _ = point
-        slack, total = self.A @ theta - self.offsets, alpha.sum() + self._tilted
+        slack, total = self.A @ theta - self.offsets, alpha.sum() + self._floor
         # A margin is known only to rounding, which a large cap must not magnify.
         gap = alpha @ np.maximum(slack, 0) + np.minimum(self.caps - alpha, alpha.max()) @ np.maximum(
             -slack, 0
@@ -106,9 +108,9 @@ class HingeProgram:
         for count in range(200):
             products, alpha = primal * dual, dual[0]
             total = products.sum()
-            gap = total / (alpha.sum() + self._tilted)
+            gap = total / (alpha.sum() + self._floor)
             if gap < 1e-7 or count == 199:
-                low, high = primal > dual / np.minimum(caps, max(alpha.max(), self._tilted / len(A)))
+                low, high = primal > dual / np.minimum(caps, max(alpha.max(), self._floor / len(A)))
                 free = ~(low | high)
                 rounded = np.where(high, caps, np.where(low, 0.0, alpha))
                 yield gap, Vertex(theta, alpha, free), Vertex(theta, rounded, free)
@@ -156,7 +158,7 @@ class HingeProgram:
             step, length = offsets - on_margin @ theta, np.inf
             if np.abs(step).max(initial=0) <= TOLERANCE:
                 slide = face.flat @ (face.flat.T @ descent)
-                if np.abs(slide).max() > 1e-13 * (alpha.sum() + self._tilted):
+                if np.abs(slide).max() > 1e-13 * (alpha.sum() + self._floor):
                     # The objective falls linearly along the face, until another row meets the margin.
                     if (blocked := self._blocking_row(theta, slide, alpha, free)) is None:
                         return None

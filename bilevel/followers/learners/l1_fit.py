@@ -53,21 +53,22 @@ class L1Solution(Solution):
 
     @cached_property
     def inverse(self) -> Inverse:
-        return self._invert_on(self._tied(_ENTERING))
+        return self._invert_on(self._tied(_ENTERING), self.hessian_weights)
 
     def free_directions(self) -> Array:
-        tied = self._tied(_TIED)
-        return (self.inverse if np.array_equal(tied, self._tied(_ENTERING)) else self._invert_on(tied)).null
+        tied, weights = self._tied(_TIED), self.least_hessian_weights()
+        is_same = weights is self.hessian_weights and np.array_equal(tied, self._tied(_ENTERING))
+        return (self.inverse if is_same else self._invert_on(tied, weights)).null
 
     def _tied(self, share: float) -> Array:
         """Mark the entries of `inner` in the model, and those whose gradient is near the limit."""
         is_near = np.abs(self.design.total(self.loss_gradients)) >= self.objective.l1 * (1 - share)
         return is_near | (self.inner != 0) | ~_penalised(self.design, self.inner) | (self.widths is not None)
 
-    def _invert_on(self, chosen: Array) -> Inverse:
+    def _invert_on(self, chosen: Array, weights: Array) -> Inverse:
         if not chosen.any():
             return Inverse.of_root(np.zeros((chosen.size, 0)))
-        hessian = _hessian(self.objective, self.design, self.hessian_weights, self.inner, chosen)
+        hessian = _hessian(self.objective, self.design, weights, self.inner, chosen)
         if self.widths is not None:
             is_inside = (np.abs(self.inner) <= self.widths) & _penalised(self.design, self.inner)
             hessian.flat[:: len(hessian) + 1] += (self.objective.l1 / self.widths * is_inside).ravel()

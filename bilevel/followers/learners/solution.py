@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bilevel.arrays import Array
+from bilevel.followers.learners.inverse import invert_hessian
 from bilevel.followers.learners.sensitivity import Sensitivity
 from bilevel.followers.learners.stationary import StationaryPoint
 
@@ -59,9 +60,28 @@ class Solution(StationaryPoint):
 
     def free_directions(self) -> Array:
         """Return, as columns, the directions of `inner` along which the objective is flat."""
-        if self.objective.ridge and not (self.loss.is_residual and not self.hessian_weights.any()):
+        weights = self.least_hessian_weights()
+        if self.objective.ridge and (weights.any() or not self.loss.is_residual):
             return np.zeros((self.inner.size, 0))
-        return self.inverse.null
+        if weights is self.hessian_weights:
+            return self.inverse.null
+        return invert_hessian(
+            self.design, weights, self.objective.penalty_curvature(self.design, self.inner)
+        ).null
+
+    def least_hessian_weights(self) -> Array:
+        """Return `hessian_weights`, with 0 for rows at the edge of a straight piece of the loss.
+
+        A fit at the end of a segment of equally good fits has such a row.
+        """
+        f, y, weights = self.scores, self.data.y, self.hessian_weights
+        if f.ndim > 1 or self.loss.facts.self_concordance is not None:
+            return weights
+        step = 1e-7 * np.abs(f - y if self.loss.is_residual else f) + 1e-14 * np.abs(f)
+        is_edge = (np.minimum(self.loss.curvature(f - step, y), self.loss.curvature(f + step, y)) == 0) & (
+            weights > 0
+        )
+        return np.where(is_edge, 0.0, weights) if is_edge.any() else weights
 
     def undetermined(self) -> Array:
         """Return the free directions of `theta`, shape (p, k), with exact zeros for estimable entries."""
