@@ -122,7 +122,7 @@ def _check_facts(loss: Loss, f: Array, y: Array, rng: np.random.Generator) -> No
             worst = np.argmax(seen - stated * unit)
             _require(
                 (seen <= stated * unit * (1 + 1e-9) + 1e-9).all(),
-                f"{type(loss).__name__}'s {fact} = {stated:g} is false at f = {f[worst]:g}, y = {y[worst]:g}.",
+                f"{type(loss).__name__}'s {fact} = {stated:g} fails at f = {f[worst]:g}, y = {y[worst]:g}.",
             )
     if facts.name is not None:
         _require_close(

@@ -1,6 +1,6 @@
 """A fitted linear model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import DataError
 from bilevel.followers.learners.data import as_array, column_names, unwrap
+from bilevel.followers.learners.losses import Loss, Squared
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,12 +20,14 @@ class Fit:
         intercept: A scalar, or shape (K,).
         classes: The labels in sort order, or None for a regression.
         feature_names: The columns of the training table, if it had names.
+        loss: The loss that was minimised.
     """
 
     coef: Array
     intercept: Any
     classes: Array | None = None
     feature_names: list[str] | None = None
+    loss: Loss = field(default_factory=Squared, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("coef", "intercept"):
@@ -40,7 +43,7 @@ class Fit:
         """Return the predicted responses or labels."""
         scores = self.decision_function(X)
         if self.classes is None:
-            return scores
+            return self.loss.predict(scores)
         return self.classes[scores.argmax(axis=-1) if self.coef.ndim == 2 else (scores > 0).astype(int)]
 
 

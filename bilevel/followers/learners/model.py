@@ -109,7 +109,7 @@ class LinearModel(Follower):
         point = current_values(self.inputs, required=True)
         self._check_labels(point, is_start=False)
         solution = self.respond(point).solution
-        return Fit(solution.coef, solution.intercept, self.classes, self.feature_names)
+        return Fit(solution.coef, solution.intercept, self.classes, self.feature_names, self.row_loss)
 
     def encode(self, y: Any) -> Array:
         """Return constant labels or responses as `row_loss` takes them."""

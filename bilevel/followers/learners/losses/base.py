@@ -98,6 +98,10 @@ class Loss(ABC):
         """Return the mean loss on constant data."""
         return cp.sum(self.expression(score_expression(X, coef, intercept), y)) / len(y)
 
+    def predict(self, scores: Array) -> Array:
+        """Return the responses that a regression predicts from its scores: the inverse of any link."""
+        return scores
+
     def smoothed(self, width: float) -> "Loss":
         """Return the loss with each kink rounded off over about `width` of the score."""
         return self

@@ -36,5 +36,8 @@ class Poisson(Loss):
     def derivative_expression(self, scores: cp.Expression, y: cp.Expression) -> cp.Expression:
         return cp.exp(scores) - y
 
+    def predict(self, scores: Array) -> Array:
+        return np.exp(scores)
+
     def describe_missing_fit(self, y: Array, weights: Array) -> str | None:
         return None if weights @ y > 0 else "Every count is 0"
