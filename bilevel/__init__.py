@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from bilevel import datasets
+from bilevel.bounds import check_bound
 from bilevel.errors import (
     BilevelError,
     DataError,
@@ -30,7 +31,6 @@ from bilevel.followers.learners import (
     losses,
     penalties,
 )
-from bilevel.methods.decomposition import check_bound
 from bilevel.problem import Problem
 from bilevel.result import Evaluation, Result, Status
 from bilevel.saving import save_solution

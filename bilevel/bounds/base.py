@@ -9,8 +9,13 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array
+from bilevel.errors import DataError
+from bilevel.followers.learners.data import as_array
+from bilevel.followers.learners.labels import encode
 from bilevel.modelling.form import Form
 from bilevel.result import Evaluation, relative_gap
+
+EPSILON = float(np.finfo(float).eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,3 +99,31 @@ class Bound:
     obstacle: Callable[[Form], str | None]
     prove: Callable[[Form, Request], Certificate | None]
     check: Callable[[Certificate, Any, Any], float] | None = None
+
+
+class Obstacle(Exception):
+    """Why a problem cannot be read as some proof or method needs it, as a clause."""
+
+
+def obstacle_to(read: Callable[[Form], object]) -> Callable[[Form], str | None]:
+    """Return the `obstacle` that reports what `read` raises."""
+
+    def obstacle(form: Form) -> str | None:
+        try:
+            read(form)
+        except Obstacle as reason:
+            return str(reason)
+        return None
+
+    return obstacle
+
+
+def checked_data(X: Any, y: Any, shape: tuple[int, ...], classes: Array | None) -> tuple[Array, Array]:
+    """Return the data given to `check_bound` as arrays, with two classes encoded as ±1."""
+    X, y = as_array(X, "X", ndim=2), as_array(y, "y", ndim=1) if classes is None else encode(y, classes)
+    if X.shape != shape or y.shape != shape[:1]:
+        raise DataError(
+            f"The certificate is for X of shape {shape}, but X has shape {X.shape} and y {y.shape}. "
+            "Pass all the rows, as they were before the attack."
+        )
+    return X, y

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from bilevel.bounds.base import Bound, Certificate, Request
+from bilevel.bounds.pinned import proof as pinned
 from bilevel.errors import InputError
 from bilevel.modelling.form import Form
 from bilevel.result import Evaluation
 
 #: The cheapest first: those after a bound that closes the gap are not run.
-BOUNDS: tuple[Bound, ...] = ()
+BOUNDS: tuple[Bound, ...] = (pinned.BOUND,)
 
 
 def best_certificate(
@@ -28,7 +29,7 @@ def best_certificate(
 
     Args:
         incumbent: The best checked point, or None.
-        known: What the method proved by itself. Its `order` is kept.
+        known: What the method proved by itself. That proof is not run again, and its `order` is kept.
         seconds: The time limit for all the proofs.
     """
     value = np.inf if incumbent is None else form.sense * incumbent.value
@@ -38,7 +39,9 @@ def best_certificate(
         highest = -np.inf if best is None else best.bound
         if request.expired or request.is_met(highest):
             break
-        found = None if bound.obstacle(form) else bound.prove(form, request)
+        if (known is not None and known.name == bound.name) or bound.obstacle(form):
+            continue
+        found = bound.prove(form, request)
         if found is not None and found.bound > highest:
             best = found if known is None else replace(found, order=known.order)
     return best

@@ -7,10 +7,12 @@ from scipy.linalg import orth
 from scipy.optimize import linprog, minimize
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.dual import Dual, choices
-from bilevel.methods.decomposition.hinge import multiplier_range
+from bilevel.bounds.pinned.dual import Dual, choices
+from bilevel.bounds.pinned.hinge import multiplier_range
+from bilevel.bounds.pinned.rows import RowProblems
+from bilevel.bounds.table import EditTable
+from bilevel.methods.decomposition.attack import Attack
 from bilevel.methods.decomposition.placement import Placement
-from bilevel.methods.decomposition.rows import Attack, Table
 
 #: How many rows, besides those on the margin, a round of the local search may use.
 _CANDIDATES = 12
@@ -21,7 +23,7 @@ _SHARES = np.array([1, 0.5, 0.15, 0.02])
 
 
 def attacks(
-    table: Table, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
+    table: EditTable, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
 ) -> Iterator[Attack | None]:
     """Yield local minima without end, the most promising first; None for a try that found no attack."""
     search = _Search(table, dual, unique, np.random.default_rng(seed), stop)
@@ -37,11 +39,13 @@ def attacks(
 
 class _Search:
     def __init__(
-        self, table: Table, dual: Dual, unique: bool, rng: np.random.Generator, stop: Callable[[], bool]
+        self, table: EditTable, dual: Dual, unique: bool, rng: np.random.Generator, stop: Callable[[], bool]
     ) -> None:
         self.table, self.rng, self.stop, self.bound = table, rng, stop, dual.hard
         self.whole = whole = Placement(table, dual.theta, unique)
-        low, high, self.share = choices(table, table.priced(dual.theta, dual.prices), dual.temperature)
+        low, high, self.share = choices(
+            table, RowProblems.of(table, dual.theta, dual.prices), dual.temperature
+        )
         least, greatest = multiplier_range(whole.margins, table.caps)
         self.is_open = whole.movable | (least < greatest)
         self.fixed = least * ~self.is_open

@@ -8,8 +8,8 @@ from bilevel.arrays import Point
 from bilevel.expressions.regions import read_box
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute
 from bilevel.expressions.values import current_values
+from bilevel.methods.decomposition.attack import Attack
 from bilevel.methods.decomposition.reading import Reading
-from bilevel.methods.decomposition.rows import Attack
 from bilevel.methods.local.steps.general import MOST_VARIABLES, box_constraints
 from bilevel.solvers.calls import SOLVED, solve_accurately
 

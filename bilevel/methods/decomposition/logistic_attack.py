@@ -11,16 +11,18 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.dual import Dual, choices
-from bilevel.methods.decomposition.rows import Attack, Table, reciprocal
+from bilevel.bounds.pinned.dual import Dual, choices
+from bilevel.bounds.pinned.rows import RowProblems
+from bilevel.bounds.table import EditTable, reciprocal
+from bilevel.methods.decomposition.attack import Attack
 
 
 def attacks(
-    table: Table, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
+    table: EditTable, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
 ) -> Iterator[Attack | None]:
     """Yield attacks without end, the most promising first; None for a try that found none."""
     model, rng = _Margins(table, dual.theta), np.random.default_rng(seed)
-    parts = [choices(b, b.priced(dual.theta, dual.prices), dual.temperature) for b in table.blocks()]
+    parts = [choices(b, RowProblems.of(b, dual.theta, dual.prices), dual.temperature) for b in table.blocks()]
     first, second, share = (
         np.concatenate(pieces) for pieces in zip(*((a.margin, b.margin, s) for a, b, s in parts), strict=True)
     )
@@ -47,7 +49,7 @@ def attacks(
 class _Margins:
     """The effort and the remaining equations as functions of p. `reach` is the margin that costs a half."""
 
-    def __init__(self, table: Table, theta: Array) -> None:
+    def __init__(self, table: EditTable, theta: Array) -> None:
         self.table, self.theta, self.w = table, theta, theta[:-1]
         self.margins, self.ww = table.margins(theta), table.inner(self.w, self.w)
         self.sums = np.append(self.w @ self.w, table.locked_sums(theta))

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bilevel.arrays import Array
+from bilevel.bounds.base import Certificate, Obstacle
+from bilevel.bounds.pinned.proof import certify, refute
 from bilevel.errors import MethodError
-from bilevel.followers.learners import SVM
 from bilevel.methods.base import Method, Proposal, Run
-from bilevel.methods.decomposition.certificate import Certificate, proved, refutation, refutation_from_prices
-from bilevel.methods.decomposition.dual import cool
-from bilevel.methods.decomposition.reading import Obstacle, Reading, read
+from bilevel.methods.decomposition.reading import read
 from bilevel.methods.decomposition.recovery import Recovery
 from bilevel.modelling.form import Form
 from bilevel.result import Status
@@ -39,15 +37,15 @@ class Options:
 def solve(form: Form, run: Run, options: Options) -> Proposal:
     """Refute the target, or else bound and attack it; or search the models if there are several."""
     reading = read(form)
-    table, models = reading.table, reading.models
-    if models.pins_coef and (ray := _refute(reading, run)) is not None:
-        return _infeasible(reading.certificate("infeasible", ray))
+    models = reading.models
+    if models.pins_coef and (refuted := refute(reading, models, lambda: run.expired)):
+        return _infeasible(refuted)
     recovery, bound, certificate = Recovery(reading, run, options.restarts), None, None
     try:
         if models.is_pinned:
             dual = recovery.climb()
-            certificate = reading.certificate("bound", dual.prices)
-            if (bound := proved(certificate, table.X, table.signs)) == np.inf:
+            certificate = certify(reading, models, "bound", dual.prices)
+            if (bound := certificate.bound) == np.inf:
                 return _infeasible(certificate)
             recovery.attack_from(dual, options.restarts)
         else:
@@ -58,16 +56,6 @@ def solve(form: Form, run: Run, options: Options) -> Proposal:
         raise
     status = Status.NOT_FOUND if run.best is None else Status.FEASIBLE if run.expired else Status.LOCAL
     return Proposal(status, run.best, bound, certificate=certificate)
-
-
-def _refute(reading: Reading, run: Run) -> Array | None:
-    """Return multipliers that prove the pinned `coef` unreachable, if any are found."""
-    table, theta, any_intercept = reading.table, reading.models.origin, not reading.models.is_pinned
-    ray = refutation(table, theta, any_intercept)
-    if ray is not None or table.column_mobility.all():
-        return ray
-    dual = next(cool(table, theta, 1.0, lambda: run.expired))
-    return refutation_from_prices(table, theta, dual.prices, any_intercept)
 
 
 def _infeasible(certificate: Certificate) -> Proposal:
@@ -90,7 +78,7 @@ def reservation(form: Form) -> str | None:
     reading = read(form)
     if reading.models.pins_coef:
         return None
-    if not isinstance(reading.learner, SVM):
+    if reading.learner.family != "hinge":
         return "a logistic fit has no kinks, so 'scp' does as well for less"
     if reading.has_limits and not np.isfinite(form.floor):
         return "it would search without the leader's limits, which may be all that bounds the objective"

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.hinge import ON_MARGIN
-from bilevel.methods.decomposition.rows import Attack, Table, reciprocal
+from bilevel.bounds.pinned.hinge import ON_MARGIN
+from bilevel.bounds.table import EditTable, reciprocal
+from bilevel.methods.decomposition.attack import Attack
 
 
 class Placed(NamedTuple):
@@ -48,7 +49,7 @@ class Others(NamedTuple):
 class Placement:
     """Solves that QP for the rows of `table`. With `unique`, the data must also determine the intercept."""
 
-    def __init__(self, table: Table, theta: Array, unique: bool, others: Others | None = None) -> None:
+    def __init__(self, table: EditTable, theta: Array, unique: bool, others: Others | None = None) -> None:
         self.table, self.theta, self.others = table, theta, others or Others()
         self.unique = unique and table.has_intercept
         self.w = theta[:-1]

@@ -7,15 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from bilevel.arrays import Array, Point
+from bilevel.bounds.pinned.dual import Dual, cool
+from bilevel.bounds.pinned.proof import climb
+from bilevel.bounds.pinned.unreachable import refutation
 from bilevel.errors import SolverError, TooLargeError
 from bilevel.followers.learners.solution import Solution
 from bilevel.methods.base import Run
 from bilevel.methods.decomposition import hinge_attack, logistic_attack, search
-from bilevel.methods.decomposition.certificate import refutation
-from bilevel.methods.decomposition.dual import Dual, cool
+from bilevel.methods.decomposition.attack import Attack
 from bilevel.methods.decomposition.limits import within_limits
 from bilevel.methods.decomposition.reading import Reading
-from bilevel.methods.decomposition.rows import Attack
 from bilevel.methods.local import scp
 from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.start import into_region
@@ -48,8 +49,7 @@ class Recovery:
 
     def climb(self) -> Dual:
         """Maximise the dual at the only model that is allowed."""
-        accuracy = float(np.clip(self.run.gap_tolerance / 10, 1e-10, 1e-7))
-        for dual in cool(self.table, self.reading.models.origin, accuracy, self._stop):
+        for dual in climb(self.table, self.reading.models.origin, self.run.gap_tolerance, self._stop):
             self._note(dual)
         return dual
 

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.certificate import refutation
-from bilevel.methods.decomposition.dual import (
+from bilevel.bounds.pinned.dual import (
     COOLING,
     Dual,
     cool,
@@ -21,8 +20,9 @@ from bilevel.methods.decomposition.dual import (
     maximise,
     newton_step,
 )
+from bilevel.bounds.pinned.unreachable import refutation
+from bilevel.bounds.table import EditTable, reciprocal
 from bilevel.methods.decomposition.reading import Reading
-from bilevel.methods.decomposition.rows import Table, reciprocal
 
 #: The search ends when softening changes G by less than this share.
 ACCURACY = 2e-4
@@ -92,7 +92,7 @@ def _best_intercept(reading: Reading, theta: Array, stop: Callable[[], bool]) ->
     table = _stage(reading.table, 0)
     reachable = [trial for trial in intercepts(reading, theta) if refutation(reading.table, trial) is None]
 
-    def best_of(rows: Table, trials: list[Array]) -> Dual | None:
+    def best_of(rows: EditTable, trials: list[Array]) -> Dual | None:
         best, least = None, np.inf
         for trial in trials:
             risk = reading.risk(trial)
@@ -105,9 +105,18 @@ def _best_intercept(reading: Reading, theta: Array, stop: Callable[[], bool]) ->
 
     # A sample is enough to rank them, unless it may miss the few rows that can move.
     may_sample = len(table.X) > 2 * _SAMPLE and np.mean(table.mobility > 0) > 0.1
-    if may_sample and (ranked := best_of(table.thinned(_SAMPLE), reachable)) is not None:
+    if may_sample and (ranked := best_of(_sampled(table), reachable)) is not None:
         reachable = [ranked.theta]
     return best_of(table, reachable)
+
+
+def _sampled(table: EditTable) -> EditTable:
+    """Return seeded rows that each stand for several, so that g keeps about its value."""
+    some, stands_for = (
+        table.take(np.random.default_rng(0).choice(len(table.X), _SAMPLE)),
+        len(table.X) / _SAMPLE,
+    )
+    return replace(some, caps=some.caps * stands_for, mobility=some.mobility / stands_for)
 
 
 def _from_target(reading: Reading, found: Dual, stop: Callable[[], bool]) -> Dual | None:
@@ -148,13 +157,13 @@ def onto_margin(reading: Reading, theta: Array) -> Iterator[Array]:
             yield theta + basis @ np.linalg.lstsq(slopes, distance[rows])[0]
 
 
-def _stage(table: Table, stage: int) -> Table:
+def _stage(table: EditTable, stage: int) -> EditTable:
     """G jumps where a fixed row crosses an SVM's margin, so the search rounds that step off."""
     has_steps = table.loss == "hinge" and np.any((table.mobility == 0) & (table.caps > 0))
     return replace(table, width=_WIDTHS[min(stage, len(_WIDTHS) - 1)]) if has_steps else table
 
 
-def _minimise(reading: Reading, table: Table, dual: Dual, stop: Callable[[], bool]) -> Iterator[Dual]:
+def _minimise(reading: Reading, table: EditTable, dual: Dual, stop: Callable[[], bool]) -> Iterator[Dual]:
     """Yield the start with its prices maximised, then BFGS iterates at that temperature."""
     basis, dual = reading.models.basis, maximise(table, dual, 1e-3 * dual.temperature, stop)
     yield dual
@@ -198,7 +207,7 @@ def _minimise(reading: Reading, table: Table, dual: Dual, stop: Callable[[], boo
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
 
 
-def _second_order(reading: Reading, table: Table, dual: Dual) -> tuple[Array, Array]:
+def _second_order(reading: Reading, table: EditTable, dual: Dual) -> tuple[Array, Array]:
     """Return a positive inverse Hessian in η, and how the maximiser ν moves with η."""
     basis, theta = reading.models.basis, dual.theta
     sample = table.sample @ basis[:-1] + basis[-1]

@@ -185,11 +185,11 @@ def test_no_time_still_gives_a_true_bound(loss):
 @each_loss
 def test_ctrl_c_during_the_climb_returns_an_attack(loss, monkeypatch):
     def interrupted(*args):
-        yield next(cool(*args))
+        yield next(climb(*args))
         raise KeyboardInterrupt
 
-    case, cool = Planted(loss), recovery.cool
-    monkeypatch.setattr(recovery, "cool", interrupted)
+    case, climb = Planted(loss), recovery.climb
+    monkeypatch.setattr(recovery, "climb", interrupted)
     result = case.pinned().solve()
     assert (result.status, result.interrupted) == ("feasible", True)
     case.assert_reached()

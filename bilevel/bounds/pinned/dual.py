@@ -11,8 +11,9 @@ import numpy as np
 from scipy.special import expit
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition import hinge, logistic
-from bilevel.methods.decomposition.rows import Branch, RowProblems, Table, reciprocal
+from bilevel.bounds.pinned import hinge, logistic
+from bilevel.bounds.pinned.rows import Branch, RowProblems
+from bilevel.bounds.table import EditTable, reciprocal
 
 LOSSES = {"hinge": hinge, "logistic": logistic}
 
@@ -39,7 +40,7 @@ class Dual(NamedTuple):
     curvature: Array
 
 
-def first_temperature(table: Table, theta: Array) -> float:
+def first_temperature(table: EditTable, theta: Array) -> float:
     """Return the cost of moving one row's margin by about a half."""
     ww, is_editable = table.inner(theta[:-1], theta[:-1]), table.column_mobility > 0
     reach = 1 / ww if ww else np.inf
@@ -47,13 +48,15 @@ def first_temperature(table: Table, theta: Array) -> float:
     return float(min(reach, 10 * spread or 1.0) / (8 * table.typical_mobility))
 
 
-def choices(table: Table, rows: RowProblems, temperature: float) -> tuple[Branch, Branch, Array]:
+def choices(table: EditTable, rows: RowProblems, temperature: float) -> tuple[Branch, Branch, Array]:
     """Return each row's two branches, and the soft minimum's weight on the second."""
     first, second = hinge.rounded_off(rows, table.width) if table.width else LOSSES[table.loss].branches(rows)
     return first, second, expit((first.value - second.value) / temperature)
 
 
-def evaluate(table: Table, theta: Array, prices: Array, temperature: float, curvature: bool = True) -> Dual:
+def evaluate(
+    table: EditTable, theta: Array, prices: Array, temperature: float, curvature: bool = True
+) -> Dual:
     """Return the softened g and its derivatives in O(nd²) time; in O(nd) without a usable `curvature`."""
     w, v = theta[:-1], prices[:-1]
     omega = np.append(table.column_mobility, 0.0)
@@ -63,7 +66,7 @@ def evaluate(table: Table, theta: Array, prices: Array, temperature: float, curv
     hard, softening = -float(v @ w), 0.0
     gradient, by_theta, matrix = -np.append(w, 0.0), -np.append(v, 0.0), np.zeros(flat.shape)
     for block in table.blocks():
-        rows = block.priced(theta, prices)
+        rows = RowProblems.of(block, theta, prices)
         first, second, share = choices(block, rows, temperature)
         hard += np.minimum(first.value, second.value).sum()
         softening += temperature * np.log(np.maximum(share, 1 - share)).sum()
@@ -90,7 +93,7 @@ def evaluate(table: Table, theta: Array, prices: Array, temperature: float, curv
     return Dual(theta, prices, temperature, hard + softening, hard, gradient, by_theta, matrix)
 
 
-def _gram(block: Table, plane: Array, weight: Array, own: Array, of_v: Array, of_w: Array) -> Array:
+def _gram(block: EditTable, plane: Array, weight: Array, own: Array, of_v: Array, of_w: Array) -> Array:
     """Return Σ weight a aᵀ for a = own (z, y) + of_v v + of_w w, where `of_v` is 0 wherever `own` is."""
     is_plain = own == 0
     gram = np.outer(plane[1], plane[1]) * (weight @ (is_plain * of_w**2))
@@ -105,7 +108,7 @@ def _gram(block: Table, plane: Array, weight: Array, own: Array, of_v: Array, of
     return gram
 
 
-def newton_step(table: Table, dual: Dual, right: Array) -> Array:
+def newton_step(table: EditTable, dual: Dual, right: Array) -> Array:
     """Return curvature⁻¹ right. The curvature gets a floor, since g is linear wherever no row is in doubt."""
     diagonal, w, omega = np.diag(dual.curvature), dual.theta[:-1], np.append(table.column_mobility, 0.0)
     squares = np.append(np.mean(table.sample**2, axis=0), 1.0)
@@ -115,7 +118,7 @@ def newton_step(table: Table, dual: Dual, right: Array) -> Array:
 
 
 def maximise(
-    table: Table,
+    table: EditTable,
     dual: Dual,
     tolerance: float,
     stop: Callable[[], bool],
@@ -144,7 +147,7 @@ def maximise(
 
 
 def cool(
-    table: Table,
+    table: EditTable,
     theta: Array,
     accuracy: float,
     stop: Callable[[], bool],

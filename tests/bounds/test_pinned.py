@@ -1,13 +1,13 @@
 """Bounds and proofs of infeasibility, against planted attacks and exhaustive search."""
 
 import pickle
-from dataclasses import replace
 
 import cvxpy as cp
 import numpy as np
 import pytest
 
 import bilevel as bl
+from tests.bounds.cases import altered
 from tests.methods.decomposition.cases import LEARNERS, Planted
 from tests.methods.decomposition.oracles import blobs, least_change
 
@@ -49,7 +49,7 @@ def test_any_multipliers_give_a_true_bound(loss):
     result = case.pinned().solve()
     certificate = pickle.loads(pickle.dumps(result.certificate))
     for size in np.geomspace(1e-6, 1e6, 25):
-        forged = replace(certificate, multipliers=certificate.multipliers + size * rng.normal(size=4))
+        forged = altered(certificate, multipliers=certificate.multipliers + size * rng.normal(size=4))
         assert 0 <= bl.check_bound(forged, case.X0, case.y) <= result.value
     assert bl.check_bound(certificate, case.X.value, case.y) == 0
 
@@ -94,7 +94,7 @@ def test_a_target_is_refuted_just_past_the_longest_reachable(loss, pins):
     result = problem.solve()
     assert (result.status, result.value, X.value) == ("infeasible", np.inf, None)
     assert bl.check_bound(result.certificate, X0, y) == np.inf
-    assert bl.check_bound(replace(result.certificate, coef=result.certificate.coef / 2), X0, y) == -np.inf
+    assert bl.check_bound(altered(result.certificate, coef=result.certificate.coef / 2), X0, y) == -np.inf
 
 
 def test_fixed_rows_can_put_a_target_out_of_reach(loss):

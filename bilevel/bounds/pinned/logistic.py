@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import expit, wrightomega
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.rows import Branch, RowProblems, reciprocal
+from bilevel.bounds.pinned.rows import Branch, RowProblems
+from bilevel.bounds.table import reciprocal
 
 #: Just above 1 / (6√3), the largest |σ''|.
 _MOST_BEND = 0.09623

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from bilevel.methods.decomposition import dual, hinge, logistic
-from bilevel.methods.decomposition.rows import RowProblems, Table
+from bilevel.bounds.pinned import dual, hinge, logistic
+from bilevel.bounds.pinned.rows import RowProblems
+from bilevel.bounds.table import EditTable
 from tests.methods.decomposition.oracles import blobs
 
 
@@ -64,7 +65,7 @@ def test_the_hinge_bound_is_below_every_state_of_a_row(seed):
 def test_the_duals_derivatives_match_finite_differences(loss, columns):
     (X, y), rng = blobs(0, 50, 3), np.random.default_rng(1)
     mobility = rng.uniform(0.5, 2, 50) * (np.arange(50) > 5)
-    table = Table(loss, X, y, rng.uniform(0.5, 2, 50), mobility, np.array(columns, dtype=float), True)
+    table = EditTable(loss, X, y, rng.uniform(0.5, 2, 50), mobility, np.array(columns, dtype=float), True)
     theta, prices = rng.normal(size=(2, 4))
     here = dual.evaluate(table, theta, prices, 0.3)
     for j, step in enumerate(1e-6 * np.eye(4)):

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 from bilevel.arrays import Array
-from bilevel.methods.decomposition.rows import Branch, RowProblems
+from bilevel.bounds.pinned.rows import Branch, RowProblems
 
 #: A row that cannot move counts as on the margin when it is this close. That only ever lowers a bound.
 ON_MARGIN = 1e-7
