@@ -1,5 +1,6 @@
 """Check the numbers that a user hands over, in a point or inside an expression."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from bilevel.errors import DataError, ModelError
 from bilevel.expressions.rewriting import walk
 from bilevel.expressions.shapes import outer_broadcast
 from bilevel.expressions.values import dense
+
+#: The most Python frames that any pass over an expression takes for one level of it, with one to spare.
+_FRAMES_A_LEVEL = 4
 
 
 def read_values(variables: Sequence[cp.Variable], values: Mapping[cp.Variable, Any], name: str) -> Point:
@@ -36,6 +40,18 @@ def read_values(variables: Sequence[cp.Variable], values: Mapping[cp.Variable, A
             )
         point[variable] = np.broadcast_to(value.reshape(()) if value.size == 1 else value, variable.shape)
     return point
+
+
+def check_nesting(root: Any) -> None:
+    """Refuse an expression that a loop has nested too deeply for cvxpy, which walks it by recursion."""
+    level, deepest = [root], sys.getrecursionlimit() // _FRAMES_A_LEVEL
+    for _ in range(deepest):
+        if not (level := list({id(arg): arg for node in level for arg in node.args}.values())):
+            return
+    raise ModelError(
+        f"An expression is nested more than {deepest} deep. If a loop builds it step by step, give the steps "
+        "a variable of their own and tie them with constraints, or multiply the recurrence out in NumPy."
+    )
 
 
 def check_constants(root: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.expressions.atoms import (
     Concatenate,
+    DivExpression,
     Hstack,
     NegExpression,
     Promote,
@@ -16,12 +17,23 @@ from bilevel.expressions.atoms import (
     Wrap,
     broadcast_to,
     index,
+    special_index,
 )
 from bilevel.expressions.values import dense
 
 STACKS = (Hstack, Vstack, Concatenate)
 #: Atoms whose value is their argument's.
 TRANSPARENT = (Wrap, cp.conj, cp.real)
+#: Atoms that their arguments and shape determine.
+_WITHOUT_SETTINGS = (
+    cp.AddExpression,
+    NegExpression,
+    cp.MulExpression,
+    DivExpression,
+    Promote,
+    Hstack,
+    Vstack,
+)
 
 
 def holds(node: Any, ids: Collection[int]) -> bool:
@@ -46,6 +58,20 @@ def is_entry(node: cp.Expression) -> bool:
 def is_euclidean(node: Any) -> bool:
     """Whether `node` is a 2-norm."""
     return isinstance(node, cp.Pnorm) and node.p == 2
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two expressions are written alike."""
+    if a is b or type(a) is not type(b) or a.shape != b.shape or len(a.args) != len(b.args):
+        return a is b
+    if isinstance(a, cp.Constant):
+        return a.value is b.value or np.array_equal(dense(a.value), dense(b.value))
+    if isinstance(a, index | special_index):
+        return is_same(a.args[0], b.args[0]) and np.array_equal(sources(a, 0), sources(b, 0))
+    if isinstance(a, cp.Power):
+        return is_same(a.p, b.p) and is_same(a.args[0], b.args[0])
+    has_settings = isinstance(a, cp.Sum | cp.transpose | cp.reshape) and a.get_data() == b.get_data()
+    return (has_settings or isinstance(a, _WITHOUT_SETTINGS)) and all(map(is_same, a.args, b.args))
 
 
 def summands(node: cp.Expression) -> list[cp.Expression]:

@@ -74,6 +74,11 @@ class MulExpression(cp.MulExpression):
         return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
 
 
+def with_sound_bounds(node: Node) -> Node:
+    """Return a copy whose matrix products infer sound bounds; see `sound_problem`."""
+    return rewrite(node, lambda item: MulExpression(*item.args) if type(item) is cp.MulExpression else item)
+
+
 def sound_problem(objective: Any, constraints: list[cp.Constraint]) -> cp.Problem:
     """Return a `cp.Problem` that is safe from cvxpy's unsound inferred bounds.
 
@@ -81,8 +86,4 @@ def sound_problem(objective: Any, constraints: list[cp.Constraint]) -> cp.Proble
     solvers that accept bounds return a wrong optimum. Constraints that hold a product are copied, so read
     multipliers from the returned problem's `.constraints`, which are in the same order.
     """
-
-    def guard(item: Any) -> Any:
-        return MulExpression(*item.args) if type(item) is cp.MulExpression else item
-
-    return cp.Problem(rewrite(objective, guard), [rewrite(item, guard) for item in constraints])
+    return cp.Problem(with_sound_bounds(objective), [with_sound_bounds(item) for item in constraints])

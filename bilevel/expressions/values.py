@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from bilevel.arrays import Array, Point
 from bilevel.errors import ModelError
-from bilevel.expressions.atoms import Leaf, NegExpression, Promote
+from bilevel.expressions.atoms import AffAtom, DivExpression, Leaf, NegExpression, Promote
 
 
 def dense(value: Any) -> Array:
@@ -52,6 +52,7 @@ class Trace:
     def __init__(self, point: Mapping[cp.Variable, Array]) -> None:
         self._point = point
         self._values: dict[int, tuple[cp.Expression, Any]] = {}
+        self._sizes: dict[int, tuple[cp.Expression, Array]] = {}
 
     def value(self, node: cp.Expression) -> Any:
         """Return the node's value; a sparse constant stays sparse."""
@@ -59,6 +60,17 @@ class Trace:
             # The node is kept too, so that its id cannot be reused.
             known = self._values[id(node)] = node, _evaluator(node.__class__)(self, node)
         return known[1]
+
+    def term_size(self, node: cp.Expression) -> Any:
+        """Return the value with every term of every sum made positive. Rounding errors scale with it."""
+        if not isinstance(node, AffAtom):
+            return abs(self.value(node))
+        if id(node) not in self._sizes:
+            sizes = [self.term_size(arg) for arg in node.args]
+            if isinstance(node, DivExpression):
+                sizes[1] = abs(self.value(node.args[1]))
+            self._sizes[id(node)] = node, np.abs(dense(node.numeric(sizes))).reshape(node.shape)
+        return self._sizes[id(node)][1]
 
     def _variable(self, variable: cp.Variable) -> Any:
         if (value := self._point.get(variable)) is None:

@@ -12,10 +12,13 @@ from bilevel.methods.base import Proposal, Run
 from bilevel.modelling.evaluation import evaluate, reaches_floor
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
+from bilevel.modelling.worst_tie import untied, worst_tie
 from bilevel.result import Evaluation, Result, Status, relative_gap
 
 #: A checked value may undercut a bound by this much, relatively, through the feasibility tolerance alone.
 _UNDERCUT = 1e-4
+#: The share of its value that an attack may give up to hold for every tied response.
+_TIE_ALLOWANCE = 1e-4
 
 
 def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_time: float) -> Result:
@@ -23,6 +26,8 @@ def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_
     solve_time, began = run.elapsed, time.perf_counter()
     found, claim = _checked(form, run, proposal)
     claim = _with_bound(form, run, claim, found)
+    if found is not None and not claim.interrupted:
+        found, claim = _without_ties(form, run, claim, found)
     value, gap = None if found is None else found.value, None
     if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
         value = form.sense * (np.inf if claim.status == Status.INFEASIBLE else -np.inf)
@@ -112,6 +117,27 @@ def _with_bound(form: Form, run: Run, claim: Proposal, found: Evaluation | None)
         notes = (f"No attack exists, by {best.proof}.",)
         return replace(claim, status=Status.INFEASIBLE, bound=None, certificate=best, notes=notes)
     return _unless_beaten(replace(claim, bound=best.bound, certificate=best), value)
+
+
+def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> tuple[Evaluation, Proposal]:
+    """Move an attack that needs one of several tied responses to where it holds for all, or else say so.
+
+    The optimistic value of a problem that is no attack stays: one with neither a learner nor a goal at stake.
+    """
+    tolerance, value = run.feasibility_tolerance, form.sense * found.value
+    if (worst := worst_tie(form, found, tolerance)) is None:
+        return found, claim
+    has_learner, has_failed = any(f.training_rows for f in form.followers), worst.failed_goal is not None
+    allowances = [_TIE_ALLOWANCE * abs(value)] if has_learner or has_failed else []
+    if claim.bound is not None and relative_gap(value, claim.bound, claim.resolution) <= run.gap_tolerance:
+        # Only an attack on a learner that would fail is worth the loss of a proof.
+        within_gap = (run.gap_tolerance * abs(value) - (value - claim.bound)) / 2
+        allowances = [within_gap, *allowances][: len(allowances) + (has_learner and has_failed)]
+    for allowance in allowances:
+        if (moved := untied(form, found, worst, allowance, tolerance, lambda: run.expired)) is not None:
+            note = "The point was moved a little, so that it does not count on one of several tied responses."
+            return moved, _unless_beaten(claim, form.sense * moved.value).noting(note)
+    return found, claim.noting(worst.describe())
 
 
 def _unless_beaten(claim: Proposal, value: float) -> Proposal:

@@ -7,8 +7,9 @@ import cvxpy as cp
 
 from bilevel.errors import ModelError
 from bilevel.expressions.convexity.spellings import plain_distances
-from bilevel.expressions.inputs import check_constants
+from bilevel.expressions.inputs import check_constants, check_nesting
 from bilevel.followers.base import Follower, OwnedVariable
+from bilevel.modelling.domains import as_written
 from bilevel.modelling.form import Form
 
 
@@ -19,6 +20,8 @@ def read_problem(objective: cp.Minimize | cp.Maximize, constraints: Iterable[Any
             f"The objective is a {type(objective).__name__}. Wrap it in cp.Minimize or cp.Maximize."
         )
     followers, plain = _sorted_items(constraints)
+    for node in (objective, *plain):
+        check_nesting(node)
     owners = _owners(followers)
     outside = [variable for node in (objective, *plain) for variable in node.variables()]
     everything = {v.id: v for v in (*(v for follower in followers for v in follower.inputs), *outside)}
@@ -39,17 +42,20 @@ def read_problem(objective: cp.Minimize | cp.Maximize, constraints: Iterable[Any
         follower.validate_placement({*(variable.id for variable in outside), *others})
     for node in (objective, *plain):
         check_constants(node)
-    expression, plain = plain_distances(objective.expr), [plain_distances(item) for item in plain]
+    expression, plain = as_written(plain_distances(objective.expr), [plain_distances(item) for item in plain])
 
     ordered, is_cyclic = _in_dependency_order(followers, owners)
     sense = 1 if isinstance(objective, cp.Minimize) else -1
     is_goal = [any(variable.id in owners for variable in item.variables()) for item in plain]
+    limits = tuple(item for item, goal in zip(plain, is_goal, strict=True) if not goal)
+    for follower in followers:
+        follower.validate_limits(limits)
     return Form(
         sense=sense,
         objective=expression if sense == 1 else -expression,
         followers=tuple(ordered),
         leaders=leaders,
-        limits=tuple(item for item, goal in zip(plain, is_goal, strict=True) if not goal),
+        limits=limits,
         goals=tuple(item for item, goal in zip(plain, is_goal, strict=True) if goal),
         is_cyclic=is_cyclic,
     )

@@ -13,6 +13,7 @@ from bilevel.expressions.convexity.degrees import degree, sign_of
 from bilevel.expressions.derivatives.forward import Differentiator, identity_seeds
 from bilevel.expressions.derivatives.symbolic import Seed, gradients
 from bilevel.expressions.nodes import holds, shaped, summands
+from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.rewriting import substitute
 from bilevel.expressions.values import Trace, value_at
 
@@ -46,13 +47,16 @@ class Restriction:
 
     def at(self, rewritten: Any, point: Mapping[cp.Variable, Array]) -> Any:
         """Put the other variables' values, and the parameters', into a rewritten expression."""
-        return substitute(
-            rewritten, {p: value_at(self._meanings.get(p, p), point) for p in rewritten.parameters()}
-        )
+        return substitute(rewritten, {p: self._value(p, point) for p in rewritten.parameters()})
 
     def culprit(self, node: cp.Expression) -> cp.Expression:
         """Return the smallest part of `node` that has no known curvature; `node` if there is none."""
         return next((self.culprit(arg) for arg in node.args if not self.of(arg).is_dcp()), node)
+
+    def _value(self, parameter: cp.Parameter, point: Mapping[cp.Variable, Array]) -> Array:
+        """A leader's constraint holds only up to rounding, which must not change a sign."""
+        value = value_at(self._meanings.get(parameter, parameter), point)
+        return attribute_box(parameter).clip(value)
 
     def _rewritten(self, node: Any) -> cp.Expression:
         if not holds(node, self._ids):

@@ -1,20 +1,20 @@
 """Undo spellings that hide an expression's structure."""
 
+from functools import reduce
+from itertools import combinations
 from typing import Any, TypeVar
 
 import cvxpy as cp
 import numpy as np
 
-from bilevel.expressions.atoms import DivExpression, NegExpression, Promote, diag_vec, index, special_index
+from bilevel.expressions.atoms import NegExpression, diag_vec, index, special_index
+from bilevel.expressions.convexity.domains import even_power, whole_exponent
 from bilevel.expressions.convexity.loops import rolled
-from bilevel.expressions.nodes import STACKS, is_euclidean, number, shaped, sources
+from bilevel.expressions.nodes import STACKS, is_euclidean, is_same, number, shaped, sources
 from bilevel.expressions.rewriting import rewrite
 from bilevel.expressions.values import dense
 
 Node = TypeVar("Node")
-
-#: Atoms that their arguments and shape determine.
-_WITHOUT_SETTINGS = (cp.AddExpression, NegExpression, cp.MulExpression, DivExpression, Promote)
 
 
 def simplify(node: Node) -> Node:
@@ -47,8 +47,8 @@ def _simpler(node: Any) -> Any:
         return rolled(node)
     if isinstance(node, index | special_index) and isinstance(node.args[0], STACKS):
         return _from_its_part(node)
-    if isinstance(node, cp.Power) and number(node.p) == 2:
-        return _plain_square(node)
+    if (p := whole_exponent(node)) is not None and p > 0 and p % 2 == 0:
+        return _plain_square(node.args[0]) if p == 2 else even_power(node.args[0], p)
     if isinstance(node, cp.MulExpression) and all(arg.variables() for arg in node.args):
         return _as_square(node)
     if isinstance(node, cp.dotsort) and not node.args[1].parameters():
@@ -70,37 +70,41 @@ def _from_its_part(node: Any) -> cp.Expression:
     return node
 
 
-def _plain_square(node: Any) -> cp.Expression:
+def _plain_square(base: Any) -> cp.Expression:
     """The square of a 2-norm or of `abs` has no kink."""
-    base = node.args[0]
     if is_euclidean(base):
         return cp.sum_squares(base.args[0], axis=base.axis, keepdims=base.keepdims)
-    return cp.square(base.args[0]) if isinstance(base, cp.abs) and base.args[0].is_affine() else node
+    return cp.square(base.args[0] if isinstance(base, cp.abs) and base.args[0].is_affine() else base)
 
 
 def _as_square(node: Any) -> cp.Expression:
-    """Write r ∘ r, rᵀr and rᵀ diag(s) r with squares, whose curvature DCP rules know."""
+    """Write r ∘ s ∘ r, rᵀr and rᵀ diag(s) r with squares, whose curvature DCP rules know."""
     left, right = node.args
-    if isinstance(node, cp.multiply):
-        return cp.square(right) if _is_same(left, right) else node
-    if right.ndim != 1:
+    is_inner = not isinstance(node, cp.multiply)
+    if is_inner and not left.ndim == right.ndim == 1:
         return node
-    if _is_same(left, right):
+    if is_inner and is_same(left, right):
         return cp.sum_squares(right)
-    if type(left) is cp.MulExpression and isinstance(weights := left.args[1], diag_vec) and weights.k == 0:
-        return weights.args[0] @ cp.square(right) if _is_same(left.args[0], right) else node
+    factors = [*_factors(left), *_factors(right)]
+    for i, j in combinations(range(len(factors)), 2):
+        if factors[i].variables() and is_same(factors[i], factors[j]):
+            others = [factor for k, factor in enumerate(factors) if k not in (i, j)]
+            product = reduce(cp.multiply, [*others, cp.square(factors[i])])
+            return cp.sum(product) if is_inner else product
     return node
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    """Whether two expressions are written alike."""
-    if a is b or type(a) is not type(b) or a.shape != b.shape or len(a.args) != len(b.args):
-        return a is b
-    if isinstance(a, cp.Constant):
-        return np.array_equal(dense(a.value), dense(b.value))
-    if isinstance(a, index):
-        return a.key == b.key and _is_same(a.args[0], b.args[0])
-    return isinstance(a, _WITHOUT_SETTINGS) and all(map(_is_same, a.args, b.args))
+def _factors(node: Any) -> list[cp.Expression]:
+    """Return expressions whose entrywise product is `node`."""
+    if isinstance(node, cp.multiply):
+        return [factor for arg in node.args for factor in _factors(arg)]
+    if isinstance(node, NegExpression):
+        return [cp.Constant(-1.0), *_factors(node.args[0])]
+    if type(node) is cp.MulExpression and node.ndim == 1:
+        for matrix, vector in (node.args, node.args[::-1]):
+            if isinstance(matrix, diag_vec) and matrix.k == 0:
+                return [matrix.args[0], *_factors(vector)]
+    return [node]
 
 
 def _as_sums_of_largest(values: cp.Expression, weights: cp.Expression) -> cp.Expression:

@@ -44,6 +44,11 @@ _NAMES = {"HuberAtom": "huber", "GeoMean": "geo_mean", "maximum": "max", "minimu
 _NAMES |= {"diag_vec": "diag", "diag_mat": "diag", "quad_over_lin": "sum_squares"}
 
 
+def text_of(node: Any) -> str:
+    """Return an expression or a constraint as a message quotes it."""
+    return Printer().formula(node).text
+
+
 class Printer:
     """Writes formulas, all in one set of `symbols`. `taken` are names that no constant may get."""
 

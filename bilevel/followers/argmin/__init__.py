@@ -1,5 +1,5 @@
 """Any continuous convex problem, written in cvxpy, as a follower."""
 
-from bilevel.followers.argmin.follower import Argmin, Solution
+from bilevel.followers.argmin.follower import Argmin, Solution, as_argmin
 
-__all__ = ["Argmin", "Solution"]
+__all__ = ["Argmin", "Solution", "as_argmin"]

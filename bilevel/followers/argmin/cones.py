@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from bilevel.arrays import Array
 
 
-class Slope(NamedTuple):
+class ProjectionJacobian(NamedTuple):
     """The symmetric matrix dλ/dv = diag(diagonal) + basis diag(weights) basisᵀ."""
 
     diagonal: Array
@@ -48,7 +48,7 @@ def _spectrum(block: Array) -> tuple[Array, Array, Array]:
     return block[:, 0] + length, block[:, 0] - length, block[:, 1:] / np.maximum(length, 1e-300)[:, None]
 
 
-class Cones:
+class ConeRows:
     """Which rows are equalities and which form cones; the rest are inequalities.
 
     Attributes:
@@ -89,7 +89,7 @@ class Cones:
             result[rows] = vectors * _plus(values, mu) @ vectors.T
         return result
 
-    def slope(self, v: Array, mu: float = 0.0) -> Slope:
+    def slope(self, v: Array, mu: float = 0.0) -> ProjectionJacobian:
         """Return dλ/dv. A row with λ = s = 0 counts as inactive."""
         diagonal = _divided(v, v, mu)
         diagonal[self.free] = 1.0
@@ -113,7 +113,7 @@ class Cones:
             bases.append(self._columns(np.broadcast_to(rows.ravel(), units.shape), units))
             weights.append(_divided(values[i], values[j], mu))
         basis = sp.hstack(bases, format="csr") if bases else self._no_basis
-        return Slope(diagonal, basis, np.concatenate(weights))
+        return ProjectionJacobian(diagonal, basis, np.concatenate(weights))
 
     @cached_property
     def _no_basis(self) -> sp.csr_array:

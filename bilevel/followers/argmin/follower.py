@@ -1,27 +1,27 @@
 """Any continuous convex problem as a follower."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array, Point
+from bilevel.arrays import Array, Point, flatten
 from bilevel.errors import DataError, ModelError, NoResponseError
-from bilevel.expressions.inputs import check_constants, read_values
+from bilevel.expressions.derivatives import gradient_at
+from bilevel.expressions.inputs import check_constants, check_nesting, read_values
 from bilevel.expressions.printing import Printer
 from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.values import Trace, current_values, dense, value_at
 from bilevel.followers.argmin.conditions import kkt_system
-from bilevel.followers.argmin.face import Face
-from bilevel.followers.argmin.instance import typical
+from bilevel.followers.argmin.convexity import ConvexForm
 from bilevel.followers.argmin.program import Program
 from bilevel.followers.argmin.response import ArgminResponse
-from bilevel.followers.argmin.solving import solve
+from bilevel.followers.argmin.solution_set import SolutionSet
+from bilevel.followers.argmin.solving import solve_program
 from bilevel.followers.argmin.validation import (
     read_constraints,
     read_decisions,
-    require_convex,
     require_leader_like,
 )
 from bilevel.followers.base import Follower, OwnedVariable, Response
@@ -31,6 +31,8 @@ from bilevel.followers.kkt import KKTSystem
 _TIE = 1e-7
 #: Given multipliers within this of an optimal set of them, relatively, are completed from that set.
 _CHOICE = 1e-6
+#: The slope of a tie-breaking term, relative to the follower's own. It must stand well above `_TIE`.
+_TIE_BREAK_WEIGHT = 1e-5
 
 
 class Solution(NamedTuple):
@@ -48,7 +50,7 @@ class Argmin(Follower):
 
     Args:
         objective: `cp.Minimize` or `cp.Maximize`. It need be convex (concave) only in `variables`, so it may
-            multiply them by the leader's. Signs come from attributes, such as `nonneg=True`.
+            multiply them by the leader's. Signs come from attributes and from constraints.
         constraints: cvxpy constraints. The attributes of `variables` are constraints too.
         variables: What the follower decides, slack variables included.
         name: How messages refer to it.
@@ -56,6 +58,7 @@ class Argmin(Follower):
     Attributes:
         decisions: `variables`, as listed.
         cost: What the follower minimises: the objective, negated under `cp.Maximize`.
+        convex: The problem, rewritten so that DCP rules see its convexity.
         program: The same problem with its kinks written as constraints.
 
     Raises:
@@ -78,17 +81,19 @@ class Argmin(Follower):
                 "Wrap it in cp.Minimize or cp.Maximize."
             )
         self.objective, self.constraints = objective, read_constraints(constraints)
+        for root in (objective, *self.constraints):
+            check_nesting(root)
         present = list({v.id: v for e in (objective, *self.constraints) for v in e.variables()}.values())
         self.decisions = read_decisions(variables, present)
         self._inputs = tuple(v for v in present if v not in set(self.decisions))
         self.name = name or f"Argmin({', '.join(v.name() for v in self.decisions)})"
         for root in (objective, *self.constraints):
             check_constants(root)
-        require_convex(objective, self.constraints, self.decisions)
-        self.cost = objective.expr if isinstance(objective, cp.Minimize) else -objective.expr
+        self.convex = ConvexForm(objective, self.constraints, self.decisions)
+        self.cost = self.convex.cost
         self.program = Program(
             self.cost,
-            self.constraints,
+            self.convex.constraints,
             self.decisions,
             lambda shape, label: OwnedVariable(shape, label, owner=self),
         )
@@ -107,6 +112,14 @@ class Argmin(Follower):
     @property
     def inputs(self) -> tuple[cp.Variable, ...]:
         return self._inputs
+
+    @property
+    def has_curved_conditions(self) -> bool:
+        return not (self.program.is_qp and self.program.cones.is_polyhedral)
+
+    @property
+    def symbol_names(self) -> Collection[str]:
+        return self.program.names
 
     def dual(self, constraint: cp.Constraint) -> Any:
         """Return the multiplier of one of the follower's constraints, as a variable that the leader may use.
@@ -140,6 +153,7 @@ class Argmin(Follower):
                 raise DataError(
                     f"The point puts {variable.name()} outside its own sign or bounds. Keep within them."
                 )
+        self.validate_limits([variable == value for variable, value in given.items()])
         found = self.respond(given).point
         duals = {
             block.source: [found[m] for m in block.multipliers]
@@ -155,11 +169,20 @@ class Argmin(Follower):
         self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
     ) -> ArgminResponse:
         """See `Follower.respond`. Smoothing relaxes λ·s = 0 to λ·s = μ, as a logarithmic barrier does."""
+        return self._solved(point, warm, smoothing)
+
+    def _solved(
+        self, point: Mapping[cp.Variable, Array], warm: Response | None = None, smoothing: float = 0.0
+    ) -> ArgminResponse:
         inputs = {variable: dense(point[variable]) for variable in self.inputs}
+        if not self.convex.is_convex_at(inputs):
+            raise NoResponseError(f"The follower {self.name} is not convex at this leader point.")
         known = warm.iterate if isinstance(warm, ArgminResponse) else None
         try:
             with np.errstate(all="ignore"):
-                found = solve(self.program, inputs, known, smoothing and smoothing * self._typical_slope())
+                found = solve_program(
+                    self.program, inputs, known, smoothing and smoothing * self._typical_slope()
+                )
         except NoResponseError as error:
             raise NoResponseError(f"The follower {self.name} {error}.") from None
         return ArgminResponse(found, list(self._duals))
@@ -171,7 +194,9 @@ class Argmin(Follower):
             v: attribute_box(v).clip(rng.uniform(0.5, 1, v.shape)) for v in (*self.inputs, *program.unknowns)
         }
         trace = Trace(point | {m: np.zeros(m.shape) for m in program.multipliers})
-        return typical(np.concatenate([dense(trace.value(e)).ravel() for e in program.gradient]))
+        slopes = np.abs(np.concatenate([dense(trace.value(e)).ravel() for e in program.gradient]))
+        slopes = slopes[np.isfinite(slopes) & (slopes > 0)]
+        return float(np.median(slopes)) if len(slopes) else 1.0
 
     def kkt(self) -> KKTSystem:
         """Return the Lagrangian and the optimality conditions; print them, or ask for their residuals."""
@@ -194,7 +219,7 @@ class Argmin(Follower):
         if self._duals and all(variable in point for variable in self._duals):
             # The other multipliers must go with the ones that the leader chose.
             with np.errstate(all="ignore"):
-                return fresh.point | (Face(fresh, _CHOICE).multipliers_with(point) or {}) | point
+                return fresh.point | (SolutionSet(fresh, _CHOICE).multipliers_with(point) or {}) | point
         return fresh.point | point
 
     def accept(self, point: Mapping[cp.Variable, Array], fresh: Any, tolerance: float) -> Point | None:
@@ -203,20 +228,49 @@ class Argmin(Follower):
         decisions = {variable: dense(point[variable]) for variable in self.decisions}
         duals = {variable: dense(point[variable]) for variable in self._duals if variable in point}
         with np.errstate(all="ignore"):
-            face = Face(fresh, tolerance)
-            if not face.has_decisions(decisions):
+            solutions = SolutionSet(fresh, tolerance)
+            if not solutions.has_decisions(decisions):
                 return None
-            accepted = fresh.values | ({} if face.has_one_decision else decisions)
-            if face.has_one_dual:
+            accepted = fresh.values | ({} if solutions.has_one_decision else decisions)
+            if solutions.has_one_dual:
                 return accepted
             # The leader has a choice of multipliers, so the fresh ones are no answer in place of its own.
-            is_optimal = len(duals) == len(self._duals) and face.multipliers_with(duals) is not None
+            is_optimal = len(duals) == len(self._duals) and solutions.multipliers_with(duals) is not None
             return accepted | duals if is_optimal else None
 
     def optimal_set(self, point: Mapping[cp.Variable, Array], fresh: Any) -> list[cp.Constraint] | None:
         with np.errstate(all="ignore"):
-            face = Face(fresh, _TIE)
-            return None if face.has_one_decision and face.has_one_dual else face.constraints()
+            solutions = SolutionSet(fresh, _TIE)
+            return None if solutions.has_one_decision and solutions.has_one_dual else solutions.constraints()
+
+    def breaking_ties_by(
+        self, terms: Iterable[cp.Expression], point: Mapping[cp.Variable, Array]
+    ) -> "Argmin":
+        """Return the follower that also minimises a little of each term, as measured at `point`."""
+        instance, cost = self._solved(point).instance, self.cost
+        for term in terms:
+            slopes = flatten(gradient_at(term, point, wrt=self.decisions), self.decisions)
+            if slope := np.abs(slopes * instance.columns[: len(slopes)]).max():
+                cost = cost + _TIE_BREAK_WEIGHT * instance.cost / slope * term
+        return Argmin(cp.Minimize(cost), self.constraints, variables=self.decisions, name=self.name)
+
+    def direction_favouring(
+        self, good: Mapping[cp.Variable, Array], bad: Mapping[cp.Variable, Array]
+    ) -> Point:
+        """Return a move of the inputs after which the first of two tied responses is strictly the better.
+
+        With z minimising and λ maximising L, it is ∇ₓ L(z_bad, λ_good) - ∇ₓ L(z_good, λ_bad).
+        """
+        good, bad = self._complete(good), self._complete(bad)
+        worse, better = (
+            gradient_at(
+                self.program.lagrangian,
+                {**dual, **{v: primal[v] for v in self.program.unknowns}},
+                wrt=self.inputs,
+            )
+            for primal, dual in ((bad, good), (good, bad))
+        )
+        return {variable: worse[variable] - better[variable] for variable in worse}
 
     def is_affine(self) -> bool:
         program = self.program
@@ -224,7 +278,15 @@ class Argmin(Follower):
             e.is_affine() for e in (*program.gradient, *program.slacks)
         )
 
+    def validate_limits(self, limits: Sequence[cp.Constraint]) -> None:
+        self.convex.require_signs(limits)
+
     def validate_placement(self, elsewhere: Collection[int]) -> None:
         for variable in self.inputs:
             if variable.id not in elsewhere and not isinstance(variable, OwnedVariable):
                 require_leader_like(self.name, variable, self.objective, self.constraints, self.decisions)
+
+
+def as_argmin(follower: Follower) -> Argmin | None:
+    """Return the follower if it was written as a cvxpy problem."""
+    return follower if isinstance(follower, Argmin) else None

@@ -1,8 +1,8 @@
-"""A program at one leader point, in units in which the objective and every row have slopes near 1."""
+"""A program at one leader point, in units that do not depend on the user's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -11,60 +11,61 @@ import scipy.sparse as sp
 from bilevel.arrays import Array, Point, unflatten
 from bilevel.expressions.values import Trace, dense
 from bilevel.followers.argmin.program import Program
+from bilevel.solvers import ConeProgram, Cones
+from bilevel.solvers.scaling import scaling_for
+
+#: A slack under this share of its terms is taken for an active constraint's when units are chosen.
+_ACTIVE = 1e-6
 
 
-def typical(values: Array) -> float:
-    """Return the median size of the entries that are finite and not zero, or 1."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return float(np.median(sizes)) if len(sizes) else 1.0
+class Units(NamedTuple):
+    """The user's z, slacks and objective are `columns`, `rows` and `cost` times the scaled ones."""
+
+    columns: Array
+    rows: Array
+    cost: float
 
 
 class Instance:
-    """Evaluates ∇L, s and their derivatives, scaled as seen from the point `around`.
+    """Evaluates ∇L, s and their derivatives, all scaled. z and λ are scaled too."""
 
-    If `coarse`, the objective's unit is what a move of the leader does to it, so terms that cancel come to 0.
-
-    Attributes:
-        cost, rows: The user's objective is `cost` times the scaled one, and each slack `rows` times its own.
-    """
-
-    def __init__(
-        self, program: Program, inputs: Point, around: Array | None = None, *, coarse: bool = False
-    ) -> None:
-        self.program, self.inputs, self.cones = program, inputs, program.cones
+    def __init__(self, program: Program, inputs: Point, units: Units) -> None:
+        self.program, self.inputs, self.cones, self.units = program, inputs, program.cones, units
         self.n, self.m = program.size, program.cones.size
-        self.cost, self.rows = 1.0, np.ones(self.m)
+        self.columns, self.rows, self.cost = units
+        #: The user's (∇L, s) over the scaled ones.
+        self.equation_units = np.concatenate([self.cost / self.columns, self.rows])
+        self.origin = np.zeros(self.n), np.zeros(self.m)
         self._last: tuple[Array, Array, Trace] | None = None
-        self._quadratic = None
-        z = np.zeros(self.n) if around is None or program.is_qp else around
-        zero = np.zeros(self.m)
-        (gradient, slack), (hessian, jacobian) = self.values(z, zero), self.matrices(z, zero)
-        heights = np.zeros(self.m)
-        np.maximum.at(heights, jacobian.row, np.abs(jacobian.data))
-        if not program.is_qp:
-            heights = np.fmax(heights, 1e-3 * np.abs(slack))
-        heights = self.cones.shared(heights)
-        self.is_empty_row = ~(heights > 0)
-        if self.is_empty_row.any() and np.isfinite(slack).all():
-            heights = np.where(
-                self.is_empty_row, np.fmax(np.abs(slack), self.drift(z, zero)[self.n :]), heights
-            )
-        slopes = np.abs(gradient) + np.abs(hessian.diagonal())
-        self.cost = typical(slopes + self.drift(z, zero)[: self.n] if coarse else slopes)
-        self.rows = self.cones.shared(np.where((heights > 0) & np.isfinite(heights), heights, 1.0))
-        if program.is_qp:
-            hessian.data /= self.cost
-            jacobian.data /= self.rows[jacobian.row]
-            self._quadratic = gradient / self.cost, slack / self.rows, hessian, jacobian
 
-    @cached_property
-    def units(self) -> Array:
-        """The user's (∇L, s) over the scaled ones."""
-        return np.concatenate([np.full(self.n, self.cost), self.rows])
+    @classmethod
+    def scaled(cls, program: Program, inputs: Point, near: Array | None = None) -> "Instance":
+        """Return the instance in the units that suit its quadratic model at 0, or at a rough solution."""
+        n, m = program.size, program.cones.size
+        raw = cls(program, inputs, Units(np.ones(n), np.ones(m), 1.0))
+        at = raw.origin if near is None or program.is_qp else (near, raw.origin[1])
+        # Sizes of terms stand in for costs and constants, which are rounding error where the terms cancel.
+        constants = np.nan_to_num(raw.term_sizes(*raw.origin)[n:], posinf=0.0)
+        is_binding = raw.values(*raw.origin)[1] <= _ACTIVE * constants
+        is_binding[program.cones.free] = True
+        constants[is_binding] *= -1  # The scaling trusts a constant that the origin violates.
+        costs, (hessian, jacobian) = np.nan_to_num(raw.term_sizes(*at)[:n], posinf=0.0), raw.matrices(*at)
+        model = ConeProgram(_finite(hessian), costs, _finite(jacobian), constants, Cones(nonneg=m))
+        scaling = scaling_for(model, near if program.is_qp else None)
+        instance = cls(
+            program, inputs, Units(scaling.columns, program.cones.shared(1 / scaling.rows), scaling.unit)
+        )
+        if program.is_qp:
+            instance._quadratic = instance._in_units(raw._quadratic)
+        return instance
 
     def point(self, z: Array, multipliers: Array) -> Point:
         """Return the value of every variable in the program, in the user's units."""
-        return {**self.inputs, **unflatten(z, self.program.unknowns), **self.duals(multipliers)}
+        return {
+            **self.inputs,
+            **unflatten(z * self.columns, self.program.unknowns),
+            **self.duals(multipliers),
+        }
 
     def duals(self, multipliers: Array) -> Point:
         """Return the multipliers in the user's units."""
@@ -78,62 +79,87 @@ class Instance:
 
     def values(self, z: Array, multipliers: Array) -> tuple[Array, Array]:
         """Return ∇L and s. Outside the domain they hold NaN."""
-        if self._quadratic is not None:
-            gradient, slack, hessian, jacobian = self._quadratic
+        if self.program.is_qp:
+            constants, _, hessian, jacobian = self._quadratic
+            gradient, slack = constants[: self.n], constants[self.n :]
             return gradient + hessian @ z - transposed_product(jacobian, multipliers), slack + jacobian @ z
         trace = self.trace(z, multipliers)
-        if not self._is_inside(trace):
-            return np.full(self.n, np.nan), np.full(self.m, np.nan)
-        gradient, slack = (
-            np.concatenate([np.zeros(0), *(dense(trace.value(e)).ravel() for e in expressions)])
-            for expressions in (self.program.gradient, self.program.slacks)
-        )
-        return gradient / self.cost, slack / self.rows
+        both = self._stacked(trace.value) / self.equation_units if self._is_inside(trace) else np.nan
+        both = np.broadcast_to(both, self.n + self.m)
+        return both[: self.n].copy(), both[self.n :].copy()
+
+    def term_sizes(self, z: Array, multipliers: Array) -> Array:
+        """Return the size of the terms that add up to (∇L, s); in a QP, of those that hold no z or λ."""
+        if self.program.is_qp:
+            return self._quadratic.term_sizes
+        return self._stacked(self.trace(z, multipliers).term_size) / self.equation_units
+
+    def matrices(self, z: Array, multipliers: Array) -> tuple[sp.coo_array, sp.coo_array]:
+        """Return H = ∇²L and A = ds/dz."""
+        if self.program.is_qp:
+            return self._quadratic[2:]
+        if not self._is_inside(self.trace(z, multipliers)):
+            return sp.coo_array((self.n, self.n)), sp.coo_array((self.m, self.n))
+        return self._scaled_matrices(*self._raw_matrices(z, multipliers))
 
     def is_balanced(self, z: Array, multipliers: Array) -> bool:
         """Whether a QP's ∇L = q + Hz - Aᵀλ is small beside its three terms; any other program passes.
 
         Far along a ray of an unbounded program, it is small only beside the products within those terms.
         """
-        if self._quadratic is None:
+        if not self.program.is_qp:
             return True
-        gradient, _, hessian, jacobian = self._quadratic
-        terms = np.vstack([gradient, hessian @ z, -transposed_product(jacobian, multipliers)])
-        # The equation of a tiny variable, such as the weight of a Unix time, has huge products that cancel.
-        is_tiny = (z != 0) & (np.abs(z) < 1e-4)
-        rounding = 1e-7 + 1e-10 * is_tiny * transposed_product(abs(jacobian), np.abs(multipliers))
-        return bool(np.all(np.abs(terms.sum(axis=0)) <= 1e-4 * np.abs(terms).max() + rounding))
+        _, sizes, hessian, jacobian = self._quadratic
+        terms = np.vstack([sizes[: self.n], hessian @ z, transposed_product(jacobian, multipliers)])
+        return bool(np.abs(self.values(z, multipliers)[0]).max() <= 1e-4 * np.abs(terms).max() + 1e-7)
 
-    def matrices(self, z: Array, multipliers: Array) -> tuple[sp.coo_array, sp.coo_array]:
-        """Return H = ∇²L and A = ds/dz."""
-        if self._quadratic is not None:
-            return self._quadratic[2:]
-        if not self._is_inside(self.trace(z, multipliers)):
-            return sp.coo_array((self.n, self.n)), sp.coo_array((self.m, self.n))
+    def tangents(self, z: Array, multipliers: Array, seeds: Mapping[cp.Variable, Any]) -> Any:
+        """Return the derivatives of the user's (∇L, s) along `seeds`."""
+        return self.program.differentiator.tangents(self.program.equations, self.trace(z, multipliers), seeds)
+
+    @cached_property
+    def _quadratic(self) -> "_Quadratic":
+        trace = self.trace(*self.origin)
+        constants, sizes = self._stacked(trace.value), self._stacked(trace.term_size)
+        return self._in_units(_Quadratic(constants, sizes, *self._raw_matrices(*self.origin)))
+
+    def _in_units(self, raw: "_Quadratic") -> "_Quadratic":
+        constants, sizes = raw.constants / self.equation_units, raw.term_sizes / self.equation_units
+        return _Quadratic(constants, sizes, *self._scaled_matrices(raw.hessian, raw.jacobian))
+
+    def _raw_matrices(self, z: Array, multipliers: Array) -> tuple[sp.coo_array, sp.coo_array]:
         both = self.tangents(z, multipliers, self.program.seeds)
-        hessian, jacobian = sp.coo_array(both[: self.n]), sp.coo_array(both[self.n :])
-        hessian.data = hessian.data / self.cost
-        jacobian.data = jacobian.data / self.rows[jacobian.row]
-        return hessian, jacobian
+        return sp.coo_array(both[: self.n]), sp.coo_array(both[self.n :])
+
+    def _scaled_matrices(
+        self, hessian: sp.coo_array, jacobian: sp.coo_array
+    ) -> tuple[sp.coo_array, sp.coo_array]:
+        def scaled(matrix: sp.coo_array, heights: Array) -> sp.coo_array:
+            data = matrix.data * self.columns[matrix.col] / heights[matrix.row]
+            return sp.coo_array((data, matrix.coords), shape=matrix.shape)
+
+        return scaled(hessian, self.equation_units[: self.n]), scaled(jacobian, self.rows)
+
+    def _stacked(self, measure: Callable[[cp.Expression], Any]) -> Array:
+        return np.concatenate([dense(measure(e)).ravel() for e in self.program.equations])
 
     def _is_inside(self, trace: Trace) -> bool:
         return all(np.all(trace.value(edge) < 0) for edge in self.program.edges)
 
-    def tangents(self, z: Array, multipliers: Array, seeds: Mapping[cp.Variable, Any]) -> Any:
-        """Return the derivatives of the user's (∇L, s) along `seeds`."""
-        expressions = [*self.program.gradient, *self.program.slacks]
-        return self.program.differentiator.tangents(expressions, self.trace(z, multipliers), seeds)
 
-    def drift(self, z: Array, multipliers: Array) -> Array:
-        """Return about how far the user's (∇L, s) move when each input moves by max(1, its size)."""
-        if not self.inputs:
-            return np.zeros(self.n + self.m)
-        rng = np.random.default_rng(0)
-        seeds = {
-            variable: np.maximum(1.0, np.abs(value)).reshape(-1, 1) * rng.uniform(-1, 1, (variable.size, 3))
-            for variable, value in self.inputs.items()
-        }
-        return np.nan_to_num(np.abs(self.tangents(z, multipliers, seeds)).max(axis=1), posinf=0.0)
+class _Quadratic(NamedTuple):
+    """A QP's (∇L, s) at the origin, the sizes of their terms, H and A."""
+
+    constants: Array
+    term_sizes: Array
+    hessian: sp.coo_array
+    jacobian: sp.coo_array
+
+
+def _finite(matrix: sp.coo_array) -> sp.coo_array:
+    return sp.coo_array(
+        (np.nan_to_num(matrix.data, posinf=0.0, neginf=0.0), matrix.coords), shape=matrix.shape
+    )
 
 
 def transposed_product(matrix: sp.coo_array, vector: Array) -> Array:

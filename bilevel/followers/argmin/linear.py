@@ -5,7 +5,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
 from bilevel.arrays import Array
-from bilevel.followers.argmin.cones import Slope
+from bilevel.followers.argmin.cones import ProjectionJacobian
 
 #: After equilibration, eigenvalues below this count as zero.
 _SHIFT = 1e-11
@@ -18,7 +18,7 @@ class KKTMatrix:
     removes δ. The low-rank part of D gets unknowns of its own, so that a large cone stays sparse.
     """
 
-    def __init__(self, hessian: sp.coo_array, jacobian: sp.coo_array, slope: Slope) -> None:
+    def __init__(self, hessian: sp.coo_array, jacobian: sp.coo_array, slope: ProjectionJacobian) -> None:
         m, n = jacobian.shape
         self._size, size = n + m, n + m + len(slope.weights)
         diagonal = np.arange(size)

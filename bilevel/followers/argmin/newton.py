@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from bilevel.arrays import Array
-from bilevel.followers.argmin.cones import Slope
+from bilevel.followers.argmin.cones import ProjectionJacobian
 from bilevel.followers.argmin.instance import Instance
 from bilevel.followers.argmin.linear import KKTMatrix
 
@@ -20,7 +20,7 @@ _EXACT, CONVERGED = 1e-13, 1e-9
 HOPELESS = 1e-4
 
 
-class Iterate:
+class KKTPoint:
     """A point (z, v) and the equations there."""
 
     def __init__(self, instance: Instance, z: Array, v: Array, mu: float = 0.0) -> None:
@@ -35,7 +35,7 @@ class Iterate:
         return self.instance.matrices(self.z, self.multipliers)
 
     @cached_property
-    def slope(self) -> Slope:
+    def slope(self) -> ProjectionJacobian:
         """dλ/dv."""
         return self.instance.cones.slope(self.v, self.mu)
 
@@ -54,11 +54,12 @@ class Iterate:
         floor = 1e-3 * max(z.max(), 1e-2)
         curvature, slopes = np.abs(hessian.data), np.abs(jacobian.data)
         weights = multipliers + 1e-3 * max(multipliers.max(initial=0.0), 1e-2)
-        dual: Array = np.abs(self.gradient) + np.bincount(jacobian.col, slopes * weights[jacobian.row], n)
+        terms = self.instance.term_sizes(self.z, self.multipliers)
+        dual: Array = terms[:n] + np.bincount(jacobian.col, slopes * weights[jacobian.row], n)
         dual += np.bincount(hessian.row, curvature * z[hessian.col], n)
         dual += floor * np.minimum(np.bincount(hessian.row, curvature, n), 1.0)
-        primal = np.abs(self.slack) + np.bincount(jacobian.row, slopes * z[jacobian.col], m)
-        primal = self.instance.cones.shared(primal + np.where(self.instance.is_empty_row, 1.0, floor))
+        primal = terms[n:] + np.bincount(jacobian.row, slopes * (z[jacobian.col] + floor), m)
+        primal = self.instance.cones.shared(primal)
         return np.maximum(np.concatenate([dual, primal]), 1e-300)
 
     @cached_property
@@ -70,14 +71,24 @@ class Iterate:
         is_illusion = worst < HOPELESS and not self.instance.is_balanced(self.z, self.multipliers)
         return 1.0 if is_illusion else worst
 
-    def moved(self, step: Array) -> "Iterate":
+    @property
+    def has_converged(self) -> bool:
+        """Whether this is a solution."""
+        return self.residual < CONVERGED
+
+    @cached_property
+    def typical_z(self) -> Array:
+        """A size for each entry of z: its own, or its unit, which shrinks with a solution that is small."""
+        return np.maximum(np.abs(self.z), np.clip(np.abs(self.z).max() or 1.0, 1e-3, 1.0))
+
+    def moved(self, step: Array) -> "KKTPoint":
         """Return the iterate at (z, v) + step."""
         point = np.concatenate([self.z, self.v]) + step
         point[np.abs(point) <= 1e-12 * np.abs(step)] = 0.0  # What is left of a cancellation is rounding.
-        return Iterate(self.instance, point[: self.instance.n], point[self.instance.n :], self.mu)
+        return KKTPoint(self.instance, point[: self.instance.n], point[self.instance.n :], self.mu)
 
 
-def newton(start: Iterate, iterations: int) -> Iterate:
+def newton(start: KKTPoint, iterations: int) -> KKTPoint:
     """Return the best iterate of a damped Newton iteration."""
     best = current = start
     # An active-set method may pass through worse points; it is the guess of the set that must be good.
@@ -89,18 +100,18 @@ def newton(start: Iterate, iterations: int) -> Iterate:
         following = _line_search(current, step) if is_damped else current.moved(step)
         if following is None:
             break
-        has_stalled = best.residual < CONVERGED and following.residual > best.residual / 4
+        has_stalled = best.has_converged and following.residual > best.residual / 4
         current, best = following, min(best, following, key=lambda iterate: iterate.residual)
         if has_stalled:
             break
     return best
 
 
-def _line_search(current: Iterate, step: Array) -> Iterate | None:
+def _line_search(current: KKTPoint, step: Array) -> KKTPoint | None:
     weights = np.ones(len(step))
     weights[: current.instance.n] /= 1 + np.sqrt(np.abs(current.matrices[0].diagonal()))
     merit = np.linalg.norm(weights * current.equations)
-    for length in 0.5 ** np.arange(1 if current.residual < CONVERGED else 25):
+    for length in 0.5 ** np.arange(1 if current.has_converged else 25):
         trial = current.moved(length * step)
         if np.linalg.norm(weights * trial.equations) <= (1 - 1e-4 * length) * merit:
             return trial

@@ -15,15 +15,14 @@ from bilevel.expressions.atoms import Equality, Inequality, NegExpression
 from bilevel.expressions.convexity.degrees import degree
 from bilevel.expressions.convexity.epigraphs import Epigraphs, cone_under, domain_edges
 from bilevel.expressions.convexity.restriction import Restriction
-from bilevel.expressions.convexity.spellings import simplify
 from bilevel.expressions.derivatives.forward import Differentiator, identity_seeds
 from bilevel.expressions.derivatives.symbolic import NoRuleError, Seed, gradients
 from bilevel.expressions.nodes import holds, is_euclidean, number
-from bilevel.expressions.printing import Printer
+from bilevel.expressions.printing import text_of
 from bilevel.expressions.regions import read_relation
 from bilevel.expressions.values import dense
 from bilevel.followers.argmin.attributes import attribute_constraints
-from bilevel.followers.argmin.cones import Cones
+from bilevel.followers.argmin.cones import ConeRows
 
 Kind = Literal["zero", "nonneg", "soc", "psd"]
 
@@ -58,10 +57,11 @@ class Program:
     """The structure of a follower, which holds for every leader point.
 
     z is the flat `unknowns`: the user's variables, then those that stand for atoms with kinks.
-    λ is the flat `multipliers`, which have cvxpy's sign.
+    λ is the flat `multipliers`, which have cvxpy's sign. `objective` and `constraints` are a `ConvexForm`'s.
 
     Attributes:
         gradient: ∇L in each unknown.
+        equations: `gradient`, then the slacks.
         edges: Expressions that are negative inside the domain of atoms such as log.
         is_qp: Whether f is quadratic and s affine, in z. The cones may still be curved.
     """
@@ -69,7 +69,7 @@ class Program:
     def __init__(
         self,
         objective: cp.Expression,
-        constraints: Sequence[cp.Constraint],
+        constraints: Mapping[cp.Constraint, cp.Constraint],
         decisions: Sequence[cp.Variable],
         new_multiplier: Callable[[tuple[int, ...], str], cp.Variable],
     ) -> None:
@@ -79,8 +79,10 @@ class Program:
         self._new_multiplier = new_multiplier
         self.decisions = tuple(decisions)
         self.epigraphs = Epigraphs(decisions, self._new_name)
-        self.objective = self.epigraphs.lift(simplify(objective))
-        self.blocks = [replace(self._block(self._smooth(item)), source=item) for item in constraints]
+        self.objective = self.epigraphs.lift(objective)
+        self.blocks = [
+            replace(self._block(self._smooth(item)), source=source) for source, item in constraints.items()
+        ]
         self.blocks += [
             replace(self._block(item), width=width)
             for v in decisions
@@ -103,11 +105,12 @@ class Program:
             self.gradient = gradients([(self.objective, Seed(1.0)), *roots], self.unknowns)
         except NoRuleError as error:
             raise ModelError(
-                f"The follower has {Printer().formula(error.node).text}, whose optimality conditions cannot "
+                f"The follower has {text_of(error.node)}, whose optimality conditions cannot "
                 "be derived. Use affine, quadratic and piecewise-linear atoms, norms, huber, powers, exp, "
                 "log, logistic, log_sum_exp, entropies, lambda_max or log_det, or write the atom's epigraph "
                 "with cp.SOC or >> constraints."
             ) from None
+        self.equations = [*self.gradient, *self.slacks]
         self.differentiator = Differentiator()
         self.seeds = identity_seeds(self.unknowns)
 
@@ -166,7 +169,7 @@ class Program:
         return name
 
     def _smooth(self, constraint: cp.Constraint) -> cp.Constraint:
-        args = [simplify(arg) for arg in constraint.args]
+        args = constraint.args
         lift, ids = self.epigraphs.lift, self.epigraphs.ids
         if isinstance(constraint, Inequality):
             norm, height = args = _without_infinities(*args)
@@ -194,7 +197,7 @@ class Program:
         ]
         return Block(kind, slacks, tuple(multipliers), constraint)
 
-    def _cones(self) -> Cones:
+    def _cones(self) -> ConeRows:
         free, second_order, semidefinite = [np.zeros(0, int)], [], []
         start = 0
         for block in self.blocks:
@@ -209,7 +212,7 @@ class Program:
                 by_column = body.ndim == 2 and block.smooth.axis == 0
                 tails = rows[count:].reshape(body.shape).T if by_column else rows[count:].reshape(count, -1)
                 second_order.append(np.column_stack([rows[:count], tails]))
-        return Cones(start, np.concatenate(free), second_order, semidefinite)
+        return ConeRows(start, np.concatenate(free), second_order, semidefinite)
 
 
 def _difference(constraint: cp.Constraint) -> cp.Expression:

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from bilevel.arrays import Array, Point, accumulate
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.derivatives.forward import identity_seeds
-from bilevel.followers.argmin.newton import Iterate
+from bilevel.followers.argmin.newton import KKTPoint
 from bilevel.followers.base import Response
 
 #: Above this many input entries, `gram` works by products alone and forms no matrix over the inputs.
@@ -22,7 +22,7 @@ class ArgminResponse(Response):
     The equations F(z, v; x) = 0 give d(z, v)/dx = -K⁻¹B, with K = ∂F/∂(z, v) and B = ∂F/∂x.
     """
 
-    def __init__(self, iterate: Iterate, duals: Sequence[cp.Variable]) -> None:
+    def __init__(self, iterate: KKTPoint, duals: Sequence[cp.Variable]) -> None:
         self.iterate, self.instance, self.duals = iterate, iterate.instance, tuple(duals)
         program = self.instance.program
         self.point = self.instance.point(iterate.z, iterate.multipliers)
@@ -30,22 +30,31 @@ class ArgminResponse(Response):
         self.residual = iterate.residual
         self.n_decisions = sum(variable.size for variable in program.decisions)
         self.dual_rows = program.rows_of(duals)
+        self._columns = self.instance.columns[: self.n_decisions]
+
+    def scale(self) -> Array:
+        multipliers = np.abs(self.iterate.multipliers)
+        duals = np.maximum(multipliers, min(multipliers.max(initial=0.0), 1.0) or 1.0)
+        duals = duals * self.instance.cost / self.instance.rows
+        return np.concatenate(
+            [self.iterate.typical_z[: self.n_decisions] * self._columns, duals[self.dual_rows]]
+        )
 
     def push(self, direction: Mapping[cp.Variable, Array]) -> Array:
         seeds = {v: np.reshape(direction[v], (-1, 1)) for v in self.instance.inputs if v in direction}
         if not seeds:
             return np.zeros(len(self.theta))
         moved = self.instance.tangents(self.iterate.z, self.iterate.multipliers, seeds)[:, 0]
-        step = self.iterate.factors.solve(-moved / self.instance.units)
+        step = self.iterate.factors.solve(-moved / self.instance.equation_units)
         duals = self.iterate.slope @ step[self.instance.n :] * self.instance.cost / self.instance.rows
-        return np.concatenate([step[: self.n_decisions], duals[self.dual_rows]])
+        return np.concatenate([step[: self.n_decisions] * self._columns, duals[self.dual_rows]])
 
     def pull(self, cotangent: Array) -> Point:
         program, inputs = self.instance.program, self.instance.inputs
         adjoint = self._adjoint(cotangent[:, None])[:, 0]
         trace = self.instance.trace(self.iterate.z, self.iterate.multipliers)
         total, start = {variable: np.zeros(variable.shape) for variable in inputs}, 0
-        for expression in (*program.gradient, *program.slacks):
+        for expression in program.equations:
             seed = adjoint[start : start + expression.size].reshape(expression.shape)
             accumulate(total, gradient_at(expression, self.point, seed, wrt=inputs, trace=trace))
             start += expression.size
@@ -66,7 +75,9 @@ class ArgminResponse(Response):
         instance = self.instance
         primal, dual = (np.zeros((size, cotangents.shape[1])) for size in (instance.n, instance.m))
         primal[: self.n_decisions], dual[self.dual_rows] = np.split(cotangents, [self.n_decisions])
+        primal *= instance.columns[:, None]
         dual = self.iterate.slope @ (dual * instance.cost / instance.rows[:, None])
         return (
-            self.iterate.factors.solve(-np.vstack([primal, dual]), transposed=True) / instance.units[:, None]
+            self.iterate.factors.solve(-np.vstack([primal, dual]), transposed=True)
+            / instance.equation_units[:, None]
         )

@@ -1,6 +1,12 @@
-"""Solve a follower: an interior-point solver finds the active set, and Newton's method the last digits."""
+"""Solve a follower: an interior-point solver finds the active set, and Newton's method the last digits.
 
-import clarabel
+A solution is judged by the residual of its KKT conditions. "Infeasible" and "unbounded" are the checked
+verdicts of `bilevel.solvers`.
+"""
+
+from dataclasses import replace
+from typing import NoReturn
+
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
@@ -10,205 +16,217 @@ from bilevel.errors import NoResponseError, SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.rewriting import sound_problem
 from bilevel.expressions.values import current_values, dense, value_at
-from bilevel.followers.argmin.instance import Instance, typical
-from bilevel.followers.argmin.newton import CONVERGED, HOPELESS, Iterate, newton
+from bilevel.followers.argmin.instance import Instance
+from bilevel.followers.argmin.newton import CONVERGED, HOPELESS, KKTPoint, newton
 from bilevel.followers.argmin.program import Program
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import ConeProgram, Cones, Outcome, Verdict, solve, solve_cone_program
+from bilevel.solvers.backends import call
+from bilevel.solvers.tolerances import ACCURACY
 
-#: A leader's best point often leaves the follower one feasible point, which rounding can remove.
-#: Constraints that can be met to within this relative amount count as feasible.
+#: A leader's best point often leaves the follower one feasible point, or indifferent along a ray, which
+#: rounding can undo. So constants and costs may move by this share of their terms.
 _LEEWAY = 1e-7
+#: A solution this far under its units shows that loose bounds have set them.
+_TINY = 1e-3
+#: An entry of a rough solution under this share of the largest may stand for 0, and gives no unit.
+_SIGNIFICANT = 1e-5
 
-_INFEASIBLE = "is infeasible at this leader point"
-_UNBOUNDED = "is unbounded at this leader point"
 
-
-def solve(program: Program, inputs: Point, warm: Iterate | None, mu: float) -> Iterate:
+def solve_program(program: Program, inputs: Point, warm: KKTPoint | None, mu: float) -> KKTPoint:
     """Return the solution; for μ > 0, the point of the central path with λ ∘ s = μ, if there is such a path.
 
     Raises:
         NoResponseError: With a message that lacks its subject.
     """
-    instance = Instance(program, inputs, warm.z if warm else None)
     if warm is not None and (mu > 0 or warm.mu == 0 or not program.is_qp):
         iterations = 3 if program.is_qp and mu == 0 and program.cones.is_polyhedral else 25
-        if (found := newton(_carried(warm, instance, mu), iterations)).residual < CONVERGED:
+        instance = Instance(program, inputs, warm.instance.units)
+        if (
+            found := newton(KKTPoint(instance, warm.z, warm.v, mu / instance.cost), iterations)
+        ).has_converged:
             return found
-    exact = _from_nothing(instance)
-    if mu > 0 and (found := newton(_carried(exact, exact.instance, mu), 40)).residual < CONVERGED:
-        return found
+    exact = _from_nothing(program, inputs)
+    if mu > 0:
+        found = newton(KKTPoint(exact.instance, exact.z, exact.v, mu / exact.instance.cost), 40)
+        return found if found.has_converged else exact
     return exact
 
 
-def _carried(known: Iterate, instance: Instance, mu: float) -> Iterate:
-    """Restate an iterate in the units of `instance`."""
-    ratio = known.instance.rows / instance.rows
-    multipliers = known.multipliers * known.instance.cost / instance.cost / ratio
-    return Iterate(instance, known.z, multipliers - (known.multipliers - known.v) * ratio, mu / instance.cost)
-
-
-def _from_nothing(instance: Instance) -> Iterate:
-    program = instance.program
-    origin = np.zeros(instance.n), np.zeros(instance.m)
-    if not program.cones.has_kinks:
-        found = newton(Iterate(instance, *origin), 4 if program.is_qp else 60)
-        if found.residual < CONVERGED:
-            return found
-    if program.is_qp and not program.cones.semidefinite:
-        return _by_clarabel(instance)
-    return _by_cvxpy(instance)
-
-
-def _by_clarabel(instance: Instance) -> Iterate:
-    if not Iterate(instance, np.zeros(instance.n), np.zeros(instance.m)).residual < np.inf:
-        raise NoResponseError("has data that are not finite at this leader point")
-    status, found = _polished(instance, 0.0)
-    if found.residual >= CONVERGED and "Infeasible" not in status and instance.cones.is_polyhedral:
-        retried = _polished(instance, 0.0, rescaled=True)
-        status, found = retried if retried[1].residual < found.residual else (status, found)
-    if CONVERGED <= found.residual < HOPELESS:
-        found = _along_central_path(found)
-    if found.residual < CONVERGED or (status == "Solved" and found.residual < HOPELESS):
+def _from_nothing(program: Program, inputs: Point) -> KKTPoint:
+    is_cone_program = program.is_qp and not program.cones.semidefinite
+    if program.cones.has_kinks and not is_cone_program:
+        return _by_cvxpy(program, inputs)
+    instance = Instance.scaled(program, inputs)
+    origin = KKTPoint(instance, *instance.origin)
+    if not program.cones.has_kinks and (found := newton(origin, 4 if program.is_qp else 60)).has_converged:
         return found
-    if "PrimalInfeasible" in _interior_point(instance, _LEEWAY, has_objective=False)[0]:
-        raise NoResponseError(_INFEASIBLE)
-    # A leader's best point may also leave the follower indifferent along a ray, which rounding can tilt.
-    is_tilted = "DualInfeasible" in status
-    attempt = Instance(instance.program, instance.inputs, coarse=True) if is_tilted else instance
-    last_status, again = _polished(attempt, _LEEWAY)
-    best = min(found, again, key=lambda iterate: iterate.residual)
-    if best.residual < HOPELESS:
+    if not is_cone_program:
+        return _by_cvxpy(program, inputs)
+    if not origin.residual < np.inf:
+        raise NoResponseError("has data that are not finite at this leader point")
+    return _as_cone_program(instance)
+
+
+def _as_cone_program(instance: Instance) -> KKTPoint:
+    """The solver's own word is enough for a start. Only where Newton's method fails is it checked."""
+    stated = _Stated(instance, 0.0)
+    outcome = call("CLARABEL", stated.program, ACCURACY, np.inf)
+    found = _polished(stated, outcome) if outcome.is_solved else None
+    if found is not None and found.has_converged and not 0 < np.abs(found.z).max() < _TINY:
+        return found
+    ends = [] if found is None else [found]
+    for leeway in (0.0, _LEEWAY):
+        stated = _Stated(instance, leeway)
+        outcome = stated.solve()
+        if outcome.status == Verdict.UNBOUNDED or stated.is_clearly_infeasible(outcome):
+            _refuse(outcome)
+        # Far along a ray, a point looks converged in units of its own. A tight bound shows that it is not.
+        is_proved = outcome.value - outcome.bound <= _LEEWAY * max(abs(outcome.value), 1.0)
+        if outcome.is_solved:
+            ends.insert(0, _polished(stated, outcome, in_own_units=is_proved))
+            if converged := [end for end in ends if end.has_converged]:
+                return converged[0]
+    if outcome.status == Verdict.INFEASIBLE:
+        _refuse(outcome)
+    best = min(ends, key=lambda end: end.residual, default=None)
+    # A cone without an interior leaves an optimum without multipliers.
+    if best is not None and best.residual < (np.inf if is_proved else HOPELESS):
         return best
-    if last_status == "Solved" and attempt.is_balanced(again.z, again.multipliers):
-        return again
-    if is_tilted or "DualInfeasible" in last_status or not attempt.is_balanced(again.z, again.multipliers):
-        raise NoResponseError(_UNBOUNDED)
-    raise SolverError(f"Clarabel stopped on a follower with status {last_status}. Rescale its variables.")
+    raise SolverError(
+        f"A follower could not be solved: {outcome.reason or 'its KKT conditions are not met'}."
+    )
 
 
-def _polished(instance: Instance, leeway: float, *, rescaled: bool = False) -> tuple[str, Iterate]:
-    status, start = _interior_point(instance, leeway, rescaled=rescaled)
-    if "Infeasible" in status:  # Clarabel's point is a certificate then, and no start.
-        return status, Iterate(instance, np.full(instance.n, np.nan), np.zeros(instance.m))
-    return status, newton(start, 8)
+class _Stated:
+    """The instance as a solver takes it. With `leeway`, each equality becomes two inequalities."""
+
+    def __init__(self, instance: Instance, leeway: float) -> None:
+        self.instance, cones, origin = instance, instance.cones, instance.origin
+        (gradient, offset), (hessian, jacobian) = instance.values(*origin), instance.matrices(*origin)
+        mirrored = cones.free if leeway else cones.free[:0]
+        self._order = np.concatenate(
+            [mirrored, cones.free, cones.plain, *(rows.ravel() for rows in cones.second_order)]
+        )
+        self._signs = np.where(np.arange(len(self._order)) < len(mirrored), -1.0, 1.0)
+        self._costs, constants = np.split(instance.term_sizes(*origin), [instance.n])
+        self._constants = cones.shared(constants)[self._order]
+        margin = leeway * cones.shared(constants)
+        for rows in cones.second_order:
+            margin[rows[:, 1:]] = 0.0
+        lengths = tuple(len(cone) for rows in cones.second_order for cone in rows)
+        self.program = ConeProgram(
+            hessian,
+            gradient,
+            sp.csr_array(jacobian)[self._order] * -self._signs[:, None],
+            self._signs * offset[self._order] + margin[self._order],
+            Cones(len(cones.free) - len(mirrored), 2 * len(mirrored) + len(cones.plain), lengths),
+        )
+
+    def solve(self) -> Outcome:
+        """Return the checked outcome. A ray along which the cost falls within the leeway is made level."""
+        outcome = solve_cone_program(self.program, prove=True)
+        if outcome.status != Verdict.UNBOUNDED:
+            return outcome
+        levelled = self.program.q + _LEEWAY * self._costs * np.sign(outcome.x)
+        if levelled @ outcome.x < 0:
+            return outcome
+        return solve_cone_program(replace(self.program, q=levelled), prove=True)
+
+    def is_clearly_infeasible(self, outcome: Outcome) -> bool:
+        """Whether the outcome's Farkas certificate holds even with the leeway."""
+        if outcome.status != Verdict.INFEASIBLE:
+            return False
+        return bool(self.program.b @ outcome.z + _LEEWAY * self._constants @ np.abs(outcome.z) < 0)
+
+    def multipliers(self, outcome: Outcome) -> Array:
+        """Return the outcome's multipliers, in the instance's order."""
+        return np.bincount(self._order, self._signs * outcome.z, self.instance.m)
 
 
-def _along_central_path(near: Iterate) -> Iterate:
-    """Return a better iterate, if damped steps with a falling μ mend an active set that is a few rows off."""
+def _polished(stated: _Stated, outcome: Outcome, *, in_own_units: bool = False) -> KKTPoint:
+    instance, z, multipliers = stated.instance, np.asarray(outcome.x), stated.multipliers(outcome)
+    near = np.where(np.abs(z) > _SIGNIFICANT * np.abs(z).max(), z, 0.0) * instance.columns
+    z, multipliers = z * instance.columns, multipliers * instance.cost / instance.rows
+    found = newton(_start(instance, z, multipliers), 8)
+    if in_own_units and found.z.any():
+        again = newton(_start(Instance.scaled(instance.program, instance.inputs, near), z, multipliers), 8)
+        found = again if again.has_converged or again.residual < found.residual else found
+    return _along_central_path(found) if CONVERGED <= found.residual < HOPELESS else found
+
+
+def _start(instance: Instance, z: Array, multipliers: Array) -> KKTPoint:
+    """Return the point for z and λ in the user's units."""
+    z, multipliers = z / instance.columns, multipliers * instance.rows / instance.cost
+    slack = instance.values(z, multipliers)[1]
+    slack[instance.cones.free] = 0.0
+    return KKTPoint(instance, z, multipliers - slack)
+
+
+def _along_central_path(near: KKTPoint) -> KKTPoint:
+    """Return a better point, if damped steps with a falling μ mend an active set that is a few rows off."""
     best = current = near
     for mu in 10.0 ** np.arange(-8, -17, -2):
-        current = newton(Iterate(near.instance, current.z, current.v, mu), 20)
-        exact = newton(Iterate(near.instance, current.z, current.v), 3)
-        if (best := min(best, exact, key=lambda iterate: iterate.residual)).residual < CONVERGED:
+        current = newton(KKTPoint(near.instance, current.z, current.v, mu), 20)
+        exact = newton(KKTPoint(near.instance, current.z, current.v), 3)
+        if (best := min(best, exact, key=lambda end: end.residual)).has_converged:
             break
     return best
 
 
-def _interior_point(
-    instance: Instance, leeway: float, *, has_objective: bool = True, rescaled: bool = False
-) -> tuple[str, Iterate]:
-    cones, origin = instance.cones, (np.zeros(instance.n), np.zeros(instance.m))
-    (gradient, offset), (hessian, jacobian) = instance.values(*origin), instance.matrices(*origin)
-    # With leeway, each equality becomes two inequalities.
-    mirrored = cones.free if leeway else cones.free[:0]
-    order = np.concatenate(
-        [mirrored, cones.free, cones.plain, *(rows.ravel() for rows in cones.second_order)]
-    )
-    signs = np.where(np.arange(len(order)) < len(mirrored), -1.0, 1.0)
-    margin = leeway * (1 + np.abs(offset))
-    for rows in cones.second_order:
-        margin[rows[:, 1:]] = 0.0
-    equalities = len(cones.free) - len(mirrored)
-    kinds = [clarabel.ZeroConeT(equalities), clarabel.NonnegativeConeT(2 * len(mirrored) + len(cones.plain))]
-    kinds += [clarabel.SecondOrderConeT(len(cone)) for rows in cones.second_order for cone in rows]
-    settings = clarabel.DefaultSettings()
-    settings.verbose = False
-    settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = 1e-8 if leeway else 1e-10
-    matrix = sp.csc_array(jacobian.tocsr()[order] * -signs[:, None])
-    rhs = signs * offset[order] + margin[order]
-    quadratic, linear = sp.triu(hessian, format="csc") * has_objective, gradient * has_objective
-    rows, columns, cost = np.ones(len(rhs)), np.ones(instance.n), 1.0
-    if rescaled:
-        rows, columns = _units(matrix, rhs)
-        across = sp.diags_array(columns, format="csc")
-        matrix, quadratic = sp.diags_array(rows, format="csc") @ matrix @ across, across @ quadratic @ across
-        cost = typical(np.abs(linear * columns) + quadratic.diagonal())
-    solution = clarabel.DefaultSolver(
-        quadratic / cost, linear * columns / cost, matrix, rows * rhs, kinds, settings
-    ).solve()
-    z = columns * solution.x
-    slack = offset + jacobian @ z
-    slack[cones.free] = 0.0
-    v = np.bincount(order, signs * rows * cost * solution.z, instance.m) - slack
-    return str(solution.status), Iterate(instance, z, v)
+def _refuse(outcome: Outcome) -> NoReturn:
+    raise NoResponseError(f"is {outcome.status} at this leader point")
 
 
-def _units(matrix: sp.csc_array, rhs: Array) -> tuple[Array, Array]:
-    """Return factors for the rows and columns that bring the entries near 1, in the geometric mean.
-
-    Clarabel's own factors stop at 1e4, which is too little for variables in very different units.
-    """
-    entries = sp.coo_array(np.abs(sp.hstack([matrix, rhs[:, None]])))
-    entries.eliminate_zeros()
-    sizes, places = np.log(entries.data), (entries.row, entries.col)
-    logs = [np.zeros(size) for size in entries.shape]
-    for k in (0, 1) * 30:
-        total = np.bincount(places[k], sizes + logs[1 - k][places[1 - k]], len(logs[k]))
-        logs[k] = -total / np.maximum(np.bincount(places[k], minlength=len(logs[k])), 1)
-    return np.exp(logs[0] + logs[1][-1]), np.exp(logs[1][:-1] - logs[1][-1])
-
-
-def _by_cvxpy(instance: Instance) -> Iterate:
-    program, inputs = instance.program, instance.inputs
+def _by_cvxpy(program: Program, inputs: Point) -> KKTPoint:
     restriction = program.restriction
     objective = restriction.at(restriction.concave(-program.objective), inputs)
     constraints = [program.convex_constraint(block, inputs) for block in program.blocks]
     problem = sound_problem(cp.Maximize(objective), constraints)
     if not problem.is_dcp():
         raise NoResponseError("is not convex at this leader point, which breaks a variable's sign or bounds")
-    starts: list[Iterate] = []
-    ends: list[Iterate] = []
+    points: list[Array] = []
+    ends: list[KKTPoint] = []
     # A looser solve ends further from the edge of an atom's domain, where Newton's method can start.
-    for tolerance in (1e-10, 1e-7, 1e-4):
-        status = solve_accurately(problem, tol_gap_abs=tolerance, tol_gap_rel=tolerance, tol_feas=tolerance)
-        if status.startswith((cp.INFEASIBLE, cp.UNBOUNDED)) and not starts:
-            raise NoResponseError(_INFEASIBLE if status.startswith(cp.INFEASIBLE) else _UNBOUNDED)
-        if status in SOLVED:
+    for accuracy in (ACCURACY, 1e-7, 1e-4):
+        outcome = solve(problem, accuracy=accuracy)
+        if outcome.status in (Verdict.INFEASIBLE, Verdict.UNBOUNDED):
+            _refuse(outcome)
+        if outcome.is_solved:
             stand_ins = restriction.stand_ins.values()
-            z = _off_the_edge(program, inputs, flatten(current_values(stand_ins), stand_ins))
-            starts.append(_start(Instance(program, inputs, z), z, problem.constraints))
-            ends.append(newton(starts[-1], 30))
-            if ends[-1].residual < CONVERGED:
+            points.append(z := _off_the_edge(program, inputs, flatten(current_values(stand_ins), stand_ins)))
+            duals = [
+                dense(dual.value).ravel() for item in problem.constraints for dual in item.dual_variables
+            ]
+            start = _start(Instance.scaled(program, inputs, z), z, np.concatenate([np.zeros(0), *duals]))
+            ends.append(newton(start, 30))
+            if ends[-1].has_converged:
                 break
-    if not starts:
-        raise SolverError("Clarabel failed on a follower. Rescale its variables.")
-    if (best := min(ends, key=lambda iterate: iterate.residual)).residual <= HOPELESS:
+    if not ends and (bare := solve(sound_problem(cp.Minimize(0), constraints))).status == Verdict.INFEASIBLE:
+        _refuse(bare)
+    if ends and (best := min(ends, key=lambda end: end.residual)).residual <= HOPELESS:
         return best
     # Without an interior, or on the edge of a domain, an optimum has no multipliers. But as the tolerance
     # falls the solves close in on it, whereas they run away from one that is not attained.
-    points = [iterate.z for iterate in (*starts, ends[0])]
-    if len(starts) == 3 and np.ptp(points, axis=0).max() < 1e-2 and ends[0].residual < np.inf:
-        return ends[0]
+    if len(ends) == 3 and ends[0].residual < np.inf:
+        last = ends[0].z * ends[0].instance.columns
+        tight, middle, loose = (
+            np.abs((z - points[0]) / ends[0].instance.columns).max() for z in (last, *points[1:])
+        )
+        if max(tight, middle) <= loose / 4:
+            return ends[0]
     raise NoResponseError(
-        "has no point that meets its KKT conditions at this leader point: its optimum is not attained, "
-        "or its constraints leave no interior"
+        "has no solution that could be found at this leader point. Its optimum may not be attained, "
+        "or its constraints may leave no interior"
     )
 
 
 def _off_the_edge(program: Program, inputs: Point, z: Array) -> Array:
     """Move a solver's point that rounding has left just outside an atom's domain to just inside."""
-    for step in 10.0 ** np.arange(-13, -4):
+    for share in 10.0 ** np.arange(-13, 1):
         point = inputs | unflatten(z, program.unknowns)
         for edge in program.edges:
             if (is_outside := value_at(edge, point) >= 0).any():
                 slope = gradient_at(edge, point, 1.0 * is_outside, wrt=program.unknowns)
-                z = z - step * np.sign(flatten(slope, program.unknowns))
+                size = np.maximum(2 * np.abs(z), 1e-4 * np.abs(z).max() or 1.0)
+                z = z - share * size * np.sign(flatten(slope, program.unknowns))
     return z
-
-
-def _start(instance: Instance, z: Array, solved: list[cp.Constraint]) -> Iterate:
-    duals = [dense(dual.value).ravel() for constraint in solved for dual in constraint.dual_variables]
-    multipliers = np.concatenate([np.zeros(0), *duals]) * instance.rows / instance.cost
-    slack = instance.values(z, multipliers)[1]
-    slack[instance.cones.free] = 0.0
-    return Iterate(instance, z, multipliers - slack)

@@ -1,4 +1,4 @@
-"""Refuse what is not a continuous convex follower, by naming the expression and what would work."""
+"""Check a follower's constraints and variables, and refuse by naming the cause and what would work."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,18 +6,12 @@ from typing import Any
 import cvxpy as cp
 
 from bilevel.errors import ModelError
-from bilevel.expressions.atoms import Atom
-from bilevel.expressions.convexity.degrees import multiplies, sign_of
-from bilevel.expressions.convexity.restriction import Restriction
+from bilevel.expressions.convexity.degrees import multiplies
 from bilevel.expressions.convexity.spellings import simplify
 from bilevel.expressions.nodes import holds, summands
-from bilevel.expressions.printing import Printer
+from bilevel.expressions.printing import text_of
 from bilevel.expressions.regions import attribute_box, integer_mask, read_relation
 from bilevel.expressions.rewriting import walk
-
-
-def _text(node: Any) -> str:
-    return Printer().formula(node).text
 
 
 def read_constraints(items: Any) -> list[cp.Constraint]:
@@ -36,7 +30,7 @@ def read_constraints(items: Any) -> list[cp.Constraint]:
             )
         elif read_relation(item) is None and not isinstance(item, cp.SOC | cp.PSD):
             raise ModelError(
-                f"A follower cannot have the constraint {_text(item)}. Use <=, >=, ==, cp.SOC or >>, with "
+                f"A follower cannot have the constraint {text_of(item)}. Use <=, >=, ==, cp.SOC or >>, with "
                 "atoms such as cp.exp and cp.power in place of other cones. Discrete choices are the "
                 "leader's."
             )
@@ -53,7 +47,7 @@ def read_decisions(variables: Any, present: Sequence[cp.Variable]) -> tuple[cp.V
         raise ModelError("`variables` is empty. List the cvxpy variables that the follower decides.")
     for item in listed.values():
         if not isinstance(item, cp.Variable):
-            what = _text(item) if isinstance(item, cp.Expression) else repr(item)
+            what = text_of(item) if isinstance(item, cp.Expression) else repr(item)
             raise ModelError(
                 f"`variables` holds {what}, which is not a cp.Variable. List whole variables; if the "
                 "follower decides only some entries, make those a variable of their own."
@@ -70,54 +64,6 @@ def read_decisions(variables: Any, present: Sequence[cp.Variable]) -> tuple[cp.V
                 "it to the leader."
             )
     return tuple(listed.values())
-
-
-def require_convex(
-    objective: cp.Minimize | cp.Maximize,
-    constraints: Sequence[cp.Constraint],
-    decisions: Sequence[cp.Variable],
-) -> None:
-    """Raise unless the problem is real, and convex in `decisions` whatever the other variables are."""
-    restriction = Restriction(decisions)
-    names, ids = ", ".join(v.name() for v in decisions), {v.id for v in decisions}
-
-    def require(concave: cp.Expression, shown: Any, complaint: str) -> None:
-        concave = simplify(concave)
-        if restriction.concave(concave).is_concave():
-            return
-        culprit = restriction.culprit(concave)
-        message = f"The follower's {complaint.format(_text(shown))} in {names}"
-        if culprit is not concave:
-            message += f", as far as can be shown: see {_text(culprit)}"
-        fixed = [arg for arg in culprit.args if not holds(arg, ids) and not sign_of(arg)]
-        if unsigned := [leaf.name() for arg in fixed for leaf in (*arg.variables(), *arg.parameters())]:
-            message += f". If the sign of {', '.join(unsigned)} is known, say nonneg=True or bounds="
-        raise ModelError(
-            f"{message}. Write it by cvxpy's DCP rules, with the leader's variables as constants, or move "
-            "the variables that make it non-convex to the leader."
-        )
-
-    for root in (objective, *constraints):
-        if any(leaf.is_complex() for leaf in (*root.variables(), *root.parameters(), *root.constants())):
-            raise ModelError(f"The follower has complex numbers in {_text(root.args[0])}. Use real ones.")
-        for node in walk(root):
-            if isinstance(node, cp.Expression) and node.args and not isinstance(node, Atom):
-                raise ModelError(
-                    f"A follower cannot hold cvxpy's {type(node).__name__}. "
-                    "Give what is inside it to Argmin, as constraints and variables."
-                )
-    if isinstance(objective, cp.Minimize):
-        require(-objective.expr, objective.expr, "objective, {}, is not convex")
-    else:
-        require(objective.expr, objective.expr, "objective, {}, is maximised but is not concave")
-    for constraint in constraints:
-        relation = read_relation(constraint)
-        if relation is not None and not relation.is_equality:
-            require(-relation.expression, constraint, "constraint {} is not convex")
-            continue
-        for side in constraint.args if relation is None else [relation.expression]:
-            require(side, constraint, "constraint {} is not affine")
-            require(-side, constraint, "constraint {} is not affine")
 
 
 def require_leader_like(
@@ -144,7 +90,7 @@ def require_leader_like(
     place = costs[0] if costs else next(root for root in (objective.expr, *constraints) if holds(root, ids))
     name = variable.name()
     raise ModelError(
-        f"{name} appears only inside the follower {follower}, in {_text(place)}, but is not in its "
+        f"{name} appears only inside the follower {follower}, in {text_of(place)}, but is not in its "
         "`variables`, so the leader would choose it freely. If the follower decides it, as it does a slack, "
         f"add it to `variables`. If the leader does, give {name} a constraint or a cost in the Problem."
     )

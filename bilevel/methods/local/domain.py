@@ -17,36 +17,40 @@ from bilevel.expressions.convexity.epigraphs import domain_edges
 from bilevel.expressions.regions import STRUCTURES
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute
 from bilevel.expressions.values import current_values, value_at
-from bilevel.followers.argmin import Argmin
+from bilevel.followers.argmin import Argmin, as_argmin
 from bilevel.followers.argmin.attributes import box_constraints
-from bilevel.followers.base import Follower
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region
 from bilevel.result import Status
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import Verdict, solve
 
 #: A follower with more entries is first tested for being feasible everywhere.
 _SMALL = 50
 #: How many starts are tried where the followers have no solution at the first.
 _STARTS = 20
-#: A solver's proof of infeasibility rules out only points up to about this size, so this unit is tried too.
-_FAR = 1e8
 
 
 def inside_domains(method: Method) -> Method:
     """Return the method, started where each `Argmin` has a solution and kept where it is feasible."""
 
-    def solve(form: Form, run: Run, options: Any) -> Proposal:
-        if not any(isinstance(follower, Argmin) for follower in form.followers):
+    def obstacle(form: Form) -> str | None:
+        return None if _only_chooses(form) else method.obstacle(form)
+
+    def search(form: Form, run: Run, options: Any) -> Proposal:
+        if _only_chooses(form):
+            return Proposal(
+                Status.FEASIBLE, {}, notes=("The leader has no variable: it only chooses among ties.",)
+            )
+        if not any(map(as_argmin, form.followers)):
             return method.solve(form, run, options)
         wider, given = _with_copies(form, run.start), run.start
-        status, start = (cp.OPTIMAL, given) if wider is form else _nearest(wider, given)
-        if status == cp.INFEASIBLE:
+        status, start = (Verdict.SOLVED, given) if wider is form else _nearest(wider, given)
+        if status == Verdict.INFEASIBLE:
             note = "No point meets both the leader's constraints and the followers'."
             return Proposal(Status.INFEASIBLE, notes=(note,))
-        if status not in SOLVED:
+        if status != Verdict.SOLVED:
             wider = form
         try:
             run.start = _answered(wider, start, run)
@@ -59,11 +63,16 @@ def inside_domains(method: Method) -> Method:
             run.best, run.latest = _only(form, run.best), _only(form, run.latest)
         return replace(proposal, point=_only(form, proposal.point))
 
-    return replace(method, solve=solve)
+    return replace(method, solve=search, obstacle=obstacle)
+
+
+def _only_chooses(form: Form) -> bool:
+    """Whether there is nothing to move, so that the check of the one point makes the leader's choice."""
+    return not (form.leaders or form.is_cyclic) and any(follower.is_optimistic for follower in form.followers)
 
 
 def _with_copies(form: Form, start: Point) -> Form:
-    rules = [rule for follower in form.followers for rule in _domain(form, follower, start)]
+    rules = [rule for f in filter(None, map(as_argmin, form.followers)) for rule in _domain(form, f, start)]
     copies = {v: None for rule in rules for v in rule.variables() if v not in set(form.leaders)}
     return replace(form, leaders=(*form.leaders, *copies), limits=(*form.limits, *rules)) if rules else form
 
@@ -90,7 +99,11 @@ def _answered(form: Form, start: Point, run: Run) -> Point:
 
 def _edges(form: Form) -> list[cp.Expression]:
     roots = [term.expression for term in form.risk_terms]
-    roots += [root for f in form.followers if isinstance(f, Argmin) for root in (f.cost, *f.constraints)]
+    roots += [
+        root
+        for f in filter(None, map(as_argmin, form.followers))
+        for root in (f.cost, *f.convex.constraints.values())
+    ]
     ids = {variable.id for variable in (*form.leaders, *form.model_variables)}
     return [edge for root in roots for edge in domain_edges(root, ids)]
 
@@ -99,12 +112,10 @@ def _only(form: Form, point: Point | None) -> Point | None:
     return point and {variable: point[variable] for variable in form.leaders}
 
 
-def _domain(form: Form, follower: Follower, start: Point) -> list[cp.Constraint]:
+def _domain(form: Form, follower: Argmin, start: Point) -> list[cp.Constraint]:
     """Return the follower's jointly convex constraints on new variables, if the leader can make them fail."""
-    if not isinstance(follower, Argmin):
-        return []
     copies = {v: cp.Variable(v.shape, **v.attributes) for v in follower.decisions}
-    rules = [freeze_parameters(substitute(item, copies)) for item in follower.constraints]
+    rules = [freeze_parameters(substitute(item, copies)) for item in follower.convex.constraints.values()]
     rules = [rule for rule in rules if rule.variables() and rule.is_dcp() and not form.involves_model(rule)]
     if not any(form.involves_leader(rule) for rule in rules):
         return []
@@ -114,25 +125,22 @@ def _domain(form: Form, follower: Follower, start: Point) -> list[cp.Constraint]
     size = sum(variable.size for variable in copies)
     for sign in (1, -1) if size > _SMALL else ():
         far = {v: start[v] + sign * change for v, change in noise.items()}
-        if solve_accurately(sound_problem(cp.Minimize(0), [substitute(r, far) for r in rules])) not in SOLVED:
+        if not solve(sound_problem(cp.Minimize(0), [substitute(r, far) for r in rules])).is_solved:
             return rules
     return rules if size <= _SMALL else []
 
 
-def _nearest(form: Form, start: Point) -> tuple[str, Point]:
+def _nearest(form: Form, start: Point) -> tuple[Verdict, Point]:
     """Return `start` with values for the copies, or else the nearest point that meets the convex limits."""
     twins = {v: cp.Variable(v.shape, **{key: v.attributes[key] for key in STRUCTURES}) for v in form.leaders}
     limits = [limit for limit in map(freeze_parameters, form.limits) if limit.is_dcp()]
     for variable, box in form.region.boxes.items():
         limits += box_constraints(variable, *box)
     distance = sum(cp.sum_squares(twins[v] - value) for v, value in start.items())
-    far = {v: _FAR * twin for v, twin in twins.items()}
-    for swap, objective in ((twins | start, 0), (twins, distance), (twins, 0), (far, 0)):
-        problem = sound_problem(cp.Minimize(objective), [substitute(limit, swap) for limit in limits])
-        if (status := solve_accurately(problem)) in SOLVED:
-            found = {v: np.zeros(v.shape) for v in twins} | start
+    for swap, objective in ((twins | start, 0), (twins, distance), (twins, 0)):
+        outcome = solve(sound_problem(cp.Minimize(objective), [substitute(limit, swap) for limit in limits]))
+        if outcome.is_solved:
             solved = current_values(twins.values())
-            free = (v for v in twins if isinstance(swap[v], cp.Expression) and twins[v] in solved)
-            found |= {v: value_at(swap[v], solved) for v in free}
-            return status, into_region(form, found)
-    return status, start
+            moved = {v: solved[twin] for v, twin in twins.items() if twin in solved}
+            return outcome.status, into_region(form, {v: np.zeros(v.shape) for v in twins} | start | moved)
+    return outcome.status, start

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy.optimize import linprog
 
 import bilevel as bl
-from bilevel.solvers.calls import solve_accurately
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -77,12 +76,6 @@ def test_far_is_not_infeasible(method, units):
     result = problem.solve(method, time_limit=1)
     assert result.status != "infeasible"
     assert result.bound is None or result.bound <= -12 + 1e-9
-
-
-def test_a_huge_objective_is_no_certificate():
-    x = cp.Variable()
-    assert solve_accurately(cp.Problem(cp.Minimize(x**2), [x / 1e9 >= 1])) != cp.INFEASIBLE
-    assert solve_accurately(cp.Problem(cp.Minimize(x**2), [x >= 1, x <= 0])) == cp.INFEASIBLE
 
 
 @pytest.mark.parametrize("method", ["scp", "big_m"])

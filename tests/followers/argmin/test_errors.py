@@ -13,7 +13,7 @@ nearest = cp.Minimize((y - x) ** 2)
 REFUSED = {
     "concave": (cp.Minimize(x - y**2), [], [y], r"x - y², is not convex in y.*DCP"),
     "convex maximum": (cp.Maximize(cp.abs(y - x)), [], [y], r"\|y - x\|, is maximised but is not concave"),
-    "unknown sign": (cp.Minimize(x * y**2), [], [y], r"x y².*sign of x.*nonneg=True"),
+    "unknown sign": (cp.Minimize(cp.Parameter(name="p") * y**2), [], [y], r"p y².*sign of p.*nonneg=True"),
     "bilinear": (cp.Minimize(z[0] * z[1] + x * z[0]), [], [z], r"z\[0\] z\[1\].*not convex in z"),
     "indefinite": (cp.Minimize(cp.quad_form(z, np.diag([1, -1]))), [], [z], "not convex in z"),
     "outside a ball": (nearest, [cp.abs(y) >= 1], [y], r"\|y\| ≥ 1 is not convex"),

@@ -16,17 +16,17 @@ from bilevel.arrays import Array, Point, flatten
 from bilevel.expressions.nodes import shaped
 from bilevel.expressions.rewriting import sound_problem, substitute
 from bilevel.expressions.values import value_at
-from bilevel.followers.argmin.cones import Cones
+from bilevel.followers.argmin.cones import ConeRows
 from bilevel.followers.argmin.linear import KKTMatrix
 from bilevel.followers.argmin.response import ArgminResponse
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import solve
 
 
-class Face:
+class SolutionSet:
     """The optimal set, in which a multiplier or slack below `tolerance`, relatively, counts as zero.
 
-    A multiplier is judged in each equation that it enters, against the other terms there and against what a
-    move of the leader does. So a cost that is small beside the others is not taken for a tie.
+    A multiplier is judged in each equation that it enters, against the other terms there. So a cost that is
+    small beside the others is not taken for a tie.
     """
 
     def __init__(self, response: ArgminResponse, tolerance: float) -> None:
@@ -35,10 +35,8 @@ class Face:
         self.program, self.cones = self.instance.program, self.instance.cones
         iterate, n = self.iterate, self.instance.n
         self.hessian, self.jacobian = iterate.matrices
-        drift = self.instance.drift(iterate.z, iterate.multipliers) / self.instance.units
-        self.reach = np.maximum(1.0, np.abs(iterate.z))
-        self.dual_sizes = iterate.sizes[:n] + drift[:n]
-        self.primal_sizes = self.cones.shared(iterate.sizes[n:] + drift[n:] + abs(self.jacobian) @ self.reach)
+        self.typical_z, self.dual_sizes = iterate.typical_z, iterate.sizes[:n]
+        self.primal_sizes = self.cones.shared(iterate.sizes[n:] + abs(self.jacobian) @ self.typical_z)
         rows, columns = self.jacobian.row, self.jacobian.col
         shares = np.zeros(self.instance.m)
         np.maximum.at(
@@ -69,7 +67,7 @@ class Face:
         if not len(self.response.dual_rows):
             return True
         count, m = self._dual_equations.shape
-        every_row = Cones(count, np.arange(count), [], []).slope(np.zeros(count))
+        every_row = ConeRows(count, np.arange(count), [], []).slope(np.zeros(count))
         free = KKTMatrix(sp.coo_array((m, m)), self._dual_equations.tocoo(), every_row).free_entries()
         return not free[self.response.dual_rows].any()
 
@@ -77,20 +75,20 @@ class Face:
         """Whether these values of the user's variables are feasible and optimal."""
         iterate, program, tolerance = self.iterate, self.program, self.tolerance
         point = program.epigraphs.completed({**self.instance.inputs, **proposed})
-        z = flatten(point, program.unknowns)
+        z = flatten(point, program.unknowns) / self.instance.columns
         step, slack = z - iterate.z, self.instance.values(z, iterate.multipliers)[1]
         if not (np.isfinite(z).all() and np.isfinite(slack).all()):
             return False
         allowed = tolerance * np.maximum(self.primal_sizes, abs(self.jacobian) @ np.abs(z))
         excess = value_at(program.objective, point) - value_at(program.objective, self.response.point)
         scale = (
-            self.dual_sizes @ np.maximum(self.reach, np.abs(z))
+            self.dual_sizes @ np.maximum(self.typical_z, np.abs(z))
             + np.abs(iterate.multipliers) @ self.primal_sizes
         )
         return bool(
             np.all(np.abs(self.cones.split(-slack)[0]) <= allowed)
             and np.all(np.abs(self.primal_slope @ (slack - iterate.slack)) <= allowed)
-            and np.all(np.abs(self.hessian @ step) <= tolerance * (abs(self.hessian) @ self.reach))
+            and np.all(np.abs(self.hessian @ step) <= tolerance * (abs(self.hessian) @ self.typical_z))
             and excess.item() <= tolerance * scale * self.instance.cost
         )
 
@@ -106,7 +104,7 @@ class Face:
         multipliers = cp.Variable(len(known))
         distance = cp.norm_inf(cp.multiply(1 / size, multipliers[rows] - wanted))
         problem = sound_problem(cp.Minimize(distance), self._dual_constraints(multipliers))
-        is_near = solve_accurately(problem) in SOLVED and problem.value <= self.tolerance
+        is_near = solve(problem).is_solved and problem.value <= self.tolerance
         return self.instance.duals(multipliers.value) if is_near else None
 
     def constraints(self) -> list[cp.Constraint]:
@@ -125,7 +123,7 @@ class Face:
     def _primal_constraints(self) -> list[cp.Constraint]:
         program, iterate = self.program, self.iterate
         own = {v: v if v in self.response.values else cp.Variable(v.shape) for v in program.unknowns}
-        step = _joined(own.values()) - iterate.z
+        step = _joined(own.values()) / self.instance.columns - iterate.z
         equations = _normalised(sp.vstack([self.hessian, self.primal_slope.matrix() @ self.jacobian]))
         result = [equations @ step == 0] if equations.shape[0] else []
         if program.is_qp:
