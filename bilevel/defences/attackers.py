@@ -25,7 +25,7 @@ _ROUNDS = 5
 _SETTLED = 0.03
 #: The shares of the way back to the clean data that an informed attacker tries.
 _RETREATS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
-_SEARCH: dict[str, Any] = {"method": "scp", "max_iterations": 60, "tolerance": 1e-4}
+_SEARCH: dict[str, Any] = {"method": "scp", "max_iterations": 60, "tolerance": 1e-4, "prove": False}
 
 
 class Rows(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError
 from bilevel.expressions.values import current_values
-from bilevel.followers.learners import Learner
+from bilevel.followers.learners import Learner, as_learner
 from bilevel.followers.learners.data import Data
 
 #: An attacker stays this far inside a threshold, relatively, since its own rows will move it.
@@ -53,7 +53,7 @@ class Defence(ABC):
 
 def training_data(model: Learner) -> Data:
     """Return the learner's arrays, with encoded labels."""
-    if not isinstance(model, Learner):
+    if as_learner(model) is not model:
         raise InputError(
             f"A defence takes a learner with its data, such as bl.SVM(X, y), not {model!r}. "
             "For a scikit-learn estimator, pass bl.from_sklearn(estimator, X, y)."

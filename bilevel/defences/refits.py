@@ -21,7 +21,7 @@ from bilevel.followers.learners.data import Data
 
 _MOST_TRIMS = 100
 _REJECTION_ROUNDS = 10
-# The hinge is rounded off by this much, since at its kink a row's weight has no first-order effect.
+# A kink in the loss is rounded off by this much, since there a row's weight has no first-order effect.
 _SMOOTHING = 0.1
 
 
@@ -29,7 +29,7 @@ class Trim(Defence):
     """TRIM (Jagielski et al. 2018): fit, keep the rows of least loss, and repeat until the choice stays.
 
     With equal weights no round raises the learner's objective on the kept rows: it ends at a local minimum.
-    Rows far out can pull a regression through themselves, so there it also starts from the most central half.
+    Rows far out can draw a regression through themselves, so there it also starts from the most central half.
     """
 
     def keep(self, model: Learner) -> Array:
@@ -37,17 +37,20 @@ class Trim(Defence):
 
     def constraints(
         self, model: Learner, X: cp.Expression, y: Any, *, inserted: int = 0
-    ) -> list[cp.Constraint]:
+    ) -> list[cp.Constraint] | None:
         data, labels = training_data(model), new_labels(model, X, y)
         _, fit = self._trim(model, data)
         rows = len(data.y)
         limit = threshold(_misfit(model, fit)[: rows - inserted], round(self.share * rows))
         scores = X @ fit.coef.T + np.broadcast_to(fit.intercept, (X.shape[0], *fit.intercept.shape))
-        if model.classes is None:
-            return [scores - labels <= limit, labels - scores <= limit]
-        if len(model.classes) == 2:
+        if model.classes is not None and len(model.classes) == 2:
             return [-cp.multiply(labels, scores) <= limit]
-        return [cp.log_sum_exp(scores, axis=1) - scores[np.arange(len(labels)), labels] <= limit]
+        if model.row_loss.is_residual:
+            scores, labels = scores - labels, np.zeros(labels.shape)
+        if isinstance(labels, cp.Expression):
+            return None
+        passes = model.row_loss.expression(scores, labels) <= limit
+        return [passes] if passes.is_dcp() else None
 
     def _trim(self, model: Learner, data: Data) -> tuple[Array, Solution]:
         starts = [np.ones(len(data.y), dtype=bool)]
@@ -77,9 +80,8 @@ def _central_half(data: Data) -> Array:
 
 def _misfit(model: Learner, fit: Solution) -> Array:
     """Rank rows as their losses do. The margin also orders those whose hinge loss is 0."""
-    if model.classes is None:
-        return np.abs(fit.scores - fit.data.y)
-    return -fit.data.y * fit.scores if len(model.classes) == 2 else fit.loss.value(fit.scores, fit.data.y)
+    is_binary = model.classes is not None and len(model.classes) == 2
+    return -fit.data.y * fit.scores if is_binary else fit.loss.value(fit.scores, fit.data.y)
 
 
 class RejectOnNegativeImpact(Defence):
@@ -102,7 +104,7 @@ class RejectOnNegativeImpact(Defence):
         for count in np.unique(np.linspace(0, self.share * len(y), _REJECTION_ROUNDS + 1).round())[1:]:
             fit = model.fit_arrays(X, y, weights * keep, warm=fit, smoothing=smoothing)
             slope = gradient_at(loss, {model.coef: fit.coef, model.intercept: fit.intercept})
-            pull = np.concatenate([np.ravel(slope[variable]) for variable in model.variables])
-            harm = np.where(keep, weights * fit.sensitivity.pull(pull, X=False, y=False).weights, np.inf)
+            cotangent = np.concatenate([np.ravel(slope[variable]) for variable in model.variables])
+            harm = np.where(keep, weights * fit.sensitivity.pull(cotangent, X=False, y=False).weights, np.inf)
             keep = without_worst(harm, int(count), groups) | (harm <= 0)
         return keep

@@ -12,7 +12,8 @@ from bilevel.arrays import Array
 from bilevel.defences.attackers import Game, Rows, mean_loss
 from bilevel.defences.base import Defence, read_pair
 from bilevel.errors import DataError, InputError
-from bilevel.followers.learners import Learner
+from bilevel.followers.base import Follower
+from bilevel.followers.learners import Learner, as_learner
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.fit import read_rows
 from bilevel.followers.learners.labels import as_labels
@@ -83,14 +84,14 @@ def score(
         bounds: (lower, upper) for the inserted features; by default each column's range in `train`.
     """
     named = _by_name(defences)
-    if isinstance(learner, Learner) or not callable(learner):
+    if not callable(learner):
         raise InputError(
             f"learner is {learner!r}. Pass a function of (X, y), such as bl.SVM or, for a scikit-learn "
             "estimator, lambda X, y: bl.from_sklearn(estimator, X, y)."
         )
     model = learner(*read_pair(train, "train"))
-    if not isinstance(model, Learner):
-        raise InputError(f"learner(X, y) gave a {type(model).__name__}. Use a built-in one, such as bl.SVM.")
+    if not isinstance(model, Follower) or as_learner(model) is not model:
+        raise InputError(f"learner(X, y) gave a {type(model).__name__}. Return a learner, such as bl.SVM.")
     clean, held_out = _rows(model, train, "train"), _rows(model, test, "test")
     aim = clean if target is None else _rows(model, target, "target")
     game = Game(learner, clean, aim, model.classes, _count(poison, len(clean.y)), _box(bounds, clean.X), seed)
@@ -117,7 +118,7 @@ def _measure(
     fit = model.fit()
     loss = mean_loss(model, fit, test)
     if model.classes is None:
-        accuracy = 1 - loss / test.y.var() if test.y.var() else np.nan
+        accuracy = 1 - np.mean((fit.predict(test.X) - test.y) ** 2) / test.y.var() if test.y.var() else np.nan
     else:
         accuracy = np.mean(fit.predict(test.X) == test.y)
     caught = inserted.mean() if inserted.size else np.nan

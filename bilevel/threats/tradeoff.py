@@ -54,6 +54,7 @@ def tradeoff(
             without the parameter where it is their weight, and in the objective's own sense for the risk.
             Where the objective lacks one, as it lacks the effort under a budget, the parameter stands for it.
         **solve_options: For each `Problem.solve`; `start` is for the first only. Ctrl-C ends the sweep.
+            `prove` is False unless it is given.
     """
     if not isinstance(parameter, cp.Parameter) or parameter.shape != ():
         raise InputError("A sweep needs a scalar cp.Parameter. Make the weight or the budget one.")
@@ -79,7 +80,7 @@ def tradeoff(
     try:
         for point in tqdm(points, desc="sweep", delay=1.5, leave=False, disable=None):
             parameter.value = point
-            results.append(problem.solve(**{"warm_start": bool(results), **solve_options}))
+            results.append(problem.solve(**{"warm_start": bool(results), "prove": False, **solve_options}))
             measures.append(measured(results[-1]))
             solve_options.pop("start", None)
             if results[-1].interrupted:
