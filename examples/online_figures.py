@@ -1,6 +1,6 @@
 """Redraw both figures of Collinge, Lupu and Muñoz-González (ESANN 2019) on MNIST.
 
-python examples/online_figures.py [FOLDER] [--digits] [--seeds N]
+python examples/online_figures.py [FOLDER] [--digits] [--seeds N] [--points N]
 """
 
 import argparse
@@ -39,6 +39,7 @@ class Experiment:
     train: Any
     test: Any
     seed: int
+    n_points: int = 100
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.seed)
@@ -53,20 +54,21 @@ class Experiment:
             self.model.partial_fit(*batch, classes=range(10))
 
     def craft(self, victim: Any = None, **settings: Any) -> Poison:
-        """Return 100 points. The attacker sees neither the stream nor the test rows."""
+        """Return the poison. The attacker sees neither the stream nor the test rows."""
         return bl.online.compounding_attack(
             victim or self.model,
             train=self.known,
             target=self.known,
             bounds=(0, 1),
             seed=self.seed,
+            n_points=self.n_points,
             **settings,
         )
 
     def flips(self, confuse: tuple[int, int] | None, mixed_labels: bool = False) -> Poison:
-        """Return 100 honest images under wrong labels; by default under one label, as the attack's are."""
+        """Return honest images under wrong labels; by default under one label, as the attack's are."""
         return bl.online.flipped_labels(
-            self.known, confuse=confuse, mixed_labels=mixed_labels, seed=self.seed
+            self.known, self.n_points, confuse=confuse, mixed_labels=mixed_labels, seed=self.seed
         )
 
     def run(
@@ -135,9 +137,10 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", default="figures", type=Path, help="where the pictures go")
     parser.add_argument("--digits", action="store_true", help="use scikit-learn's small digits, not MNIST")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--points", type=int, default=100, help="poison points in each attack")
     arguments = parser.parse_args()
-    if arguments.seeds < 1:
-        parser.error("--seeds must be at least 1")
+    if min(arguments.seeds, arguments.points) < 1:
+        parser.error("--seeds and --points must be at least 1")
     try:
         train, test = load(arguments.digits)
     except bl.DataError as error:
@@ -145,7 +148,7 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     rejection, combination = [], []
     for seed in trange(arguments.seeds, desc="seeds", disable=None):
-        trial = Experiment(train, test, seed)
+        trial = Experiment(train, test, seed, arguments.points)
         rejection.append(rejection_runs(trial))
         combination.append(combination_run(trial, trial.craft(concentration=0.17)))
     data = "digits" if arguments.digits else "MNIST"

@@ -50,8 +50,8 @@ def compounding_attack(
     `n_points * (1 - concentration) / concentration` training rows. A training row under a wrong label is then
     moved to where its step from that state helps the attacker most. No argument is changed.
 
-    If `model` is inside a `Reject`, the attacker knows the rule, and the threshold is a constraint on each
-    point. The points are then meant to be sent in order.
+    The attacker knows the defences around the learner, and rehearses through them. The threshold of a
+    `Reject` is a constraint on each point, and the points are then meant to be sent in order.
 
     Args:
         model: An `SGDClassifier`, which may be inside defences.
@@ -87,8 +87,8 @@ def compounding_attack(
     if X.shape[1] != X_target.shape[1]:
         raise DataError(f"train has {X.shape[1]} columns and target {X_target.shape[1]}. Make them agree.")
     box, rng = read_box(bounds, X), np.random.default_rng(seed)
-    learner = _warmed_up(model, X, y, epochs, batch_size, seed)
-    classes = learner.classes_
+    model = _warmed_up(model, X, y, epochs, batch_size, seed)
+    learner, classes = learner_of(model), model.classes_
     columns, target_columns = columns_of(y, classes), columns_of(y_target, classes)
     pair = None if confuse is None else read_two_classes(confuse, classes)
     rules = [layer.thresholds(classes) for layer in layers(model) if isinstance(layer, Reject)]
@@ -98,12 +98,12 @@ def compounding_attack(
     starts, labels = aim.mislabelled(columns, n_points, rng)
     rows, wanted = aim.targeted(target_columns, rng)
     sign, rate = 1 if pair is None else -1, learner.rate / batch_size
-    crafter = Crafter((X_target[rows], wanted), sign, rate, box, thresholds, reach, exact)
+    crafter = Crafter(learner.row_loss, (X_target[rows], wanted), sign, rate, box, thresholds, reach, exact)
     poison = Poison(np.clip(X[starts], *box), classes[labels])
-    rehearsal = Rehearsal(learner, thresholds, (X, classes[columns]), poison, concentration, batch_size, rng)
+    rehearsal = Rehearsal(model, (X, classes[columns]), poison, concentration, batch_size, rng)
     carried = rehearsal.in_order if thresholds[labels].any() else rehearsal.running
     states = (rehearsal.restarted if restart else carried)() if compound else None
-    _move_points(poison, labels, crafter, learner, states, margin)
+    _move_points(poison, labels, crafter, model, states, margin)
     return poison
 
 
@@ -130,37 +130,37 @@ def flipped_labels(
     return Poison(X[rows], classes[labels])
 
 
-def _warmed_up(model: Any, X: Array, y: Array, epochs: int | None, size: int, seed: int) -> SGDClassifier:
+def _warmed_up(model: Any, X: Array, y: Array, epochs: int | None, size: int, seed: int) -> Any:
     learner = learner_of(model)
     if not isinstance(learner, SGDClassifier):
         raise ModelError(
             f"The attack differentiates the step of bl.online.SGDClassifier, and {learner!r} is not one. "
             "Craft against one that was trained on the same data, and send its poison to your model."
         )
-    learner, is_new = copy.deepcopy(learner), not is_started(learner)
+    model, is_new = copy.deepcopy(model), not is_started(learner)
     classes = find_classes(y) if is_new else None
     for epoch in range(count(int(is_new) if epochs is None else epochs, "epochs", int(is_new))):
         for batch in batches(X, y, size, steps=-(-len(X) // size), seed=seed + epoch):
-            learner.partial_fit(*batch, classes=classes)
-    learner.decision_function(X[:1])  # It refuses rows of another width.
-    return learner
+            model.partial_fit(*batch, classes=classes)
+    model.predict_proba(X[:1])  # It refuses rows of another width.
+    return model
 
 
 def _move_points(
     poison: Poison,
     labels: Array,
     crafter: Crafter,
-    learner: SGDClassifier,
-    states: Iterator[SGDClassifier] | None,
+    model: Any,
+    states: Iterator[Any] | None,
     margin: float,
 ) -> None:
-    """Craft each point of `poison` in place, against the next of `states`, or else against `learner`."""
+    """Craft each point of `poison` in place, against the next of `states`, or else against `model`."""
     turns = -(-len(crafter.target[1]) // _TARGET_ROWS)
     for k in trange(len(labels), desc="crafting", unit=" points", delay=1.5, leave=False, disable=None):
         if states is not None:
-            crafter.aim(*next(states).weights, rows=slice(k % turns, None, turns))
+            crafter.aim(next(states), rows=slice(k % turns, None, turns))
         elif k == 0:
-            crafter.aim(*learner.weights)
+            crafter.aim(model)
         # The first points must pass for the attack to begin. Later ones gain by being bold, and risk little.
         if (point := crafter.craft(poison.X[k], int(labels[k]), margin * (1 - k / len(labels)) ** 2)) is None:
             raise InputError(

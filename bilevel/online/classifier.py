@@ -39,8 +39,8 @@ class OnlineClassifier(ABC):
         return float(np.mean(self.predict(X) == labels))
 
 
-class Defence(OnlineClassifier):
-    """A classifier around another, `model`, which it trains in place."""
+class Wrapper(OnlineClassifier):
+    """A defence: a classifier around another, `model`, which it trains in place."""
 
     def __init__(self, model: Any) -> None:
         for method in ("partial_fit", "predict_proba"):
@@ -62,7 +62,7 @@ class Defence(OnlineClassifier):
 def layers(model: Any) -> Iterator[Any]:
     """Yield `model`, then what it wraps, down to the learner."""
     yield model
-    if isinstance(model, Defence):
+    if isinstance(model, Wrapper):
         yield from layers(model.model)
 
 

@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError, ModelError
-from bilevel.online.classifier import Defence, is_started, layers, learner_of
+from bilevel.online.classifier import Wrapper, is_started, layers, learner_of
 from bilevel.online.inputs import columns_of, count, native_rows, positive, read_batch, read_pair
 from bilevel.online.reject import Reject
 from bilevel.online.sgd import SGDClassifier
@@ -24,7 +24,7 @@ _LULL = 20
 _TINY = 1e-12
 
 
-class Combine(Defence):
+class Combine(Wrapper):
     r"""Predict with a mixture of a fast and a slow learner (Collinge et al., ESANN 2019).
 
     .. math:: p = \lambda p_\text{fast} + (1 - \lambda) p_\text{slow}, \qquad \lambda = \sigma(a)

@@ -1,23 +1,31 @@
 """One poison point, as a bilevel problem that is built once and solved for state after state."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logit
 
 from bilevel.arrays import Array
 from bilevel.expressions.values import store_value
-from bilevel.followers.learners import LogisticRegression
+from bilevel.followers.learners import Learner
 from bilevel.followers.learners.labels import encode
-from bilevel.followers.learners.losses import loss_gradient
-from bilevel.online.sgd import log_loss
+from bilevel.followers.learners.losses import Loss, loss_gradient
+from bilevel.online.classifier import layers, learner_of
+from bilevel.online.combine import Combine
+from bilevel.online.reject import Reject
+from bilevel.online.sgd import SGDClassifier, log_odds
 from bilevel.problem import Problem
 
 #: A point is done when a step promises less than this share of the objective. The tangent is just what the
 #: point gains; the exact utility also holds A(θ), which is far larger.
 _TANGENT_TOLERANCE, _EXACT_TOLERANCE = 1e-2, 1e-7
+#: A margin at which any loss's probability rounds to 0 or 1.
+_CERTAIN = 50.0
 
 
 @dataclass
@@ -28,7 +36,7 @@ class Crafter:
               \quad \text{s.t.} \quad \theta' = \theta - \eta \nabla \ell(x, y, \theta),
               \quad l \le x \le u, \quad p_\theta(y \mid x) \ge \beta_y
 
-    The utility A is `sign` times the log-loss on `target`. One row moves θ little, so unless `exact` is
+    The utility A is `sign` times the loss on `target`. One row moves θ little, so unless `exact` is
     set, A is replaced by its tangent at θ, and target rows are read once a point and not once an iteration.
 
     Without the effort, features that hardly matter end on their bounds too. The victim then tells the
@@ -42,6 +50,7 @@ class Crafter:
             mean square. None makes κ 0.
     """
 
+    loss: Loss
     target: tuple[Array, Array]
     sign: int
     rate: float
@@ -52,7 +61,7 @@ class Crafter:
 
     def __post_init__(self) -> None:
         self._classes = np.arange(len(self.thresholds))
-        self._loss, self._labels = log_loss(self._classes), encode(self.target[1], self._classes)
+        self._labels = encode(self.target[1], self._classes)
         lower, upper = (end[None] for end in self.bounds)
         self._width = upper - lower
         self._x = cp.Variable(lower.shape, name="x", bounds=[lower, upper])
@@ -60,15 +69,19 @@ class Crafter:
         scores = () if len(self._classes) == 2 else self._classes.shape
         self._state = cp.Parameter((*scores, lower.size), name="coef"), cp.Parameter(scores, name="intercept")
         self._slope = tuple(cp.Parameter(part.shape, name=f"{part.name()}_slope") for part in self._state)
-        self._surprise = cp.Parameter(name="most_surprise")
+        # The weights of the learner whose probabilities decide on rejection, and the limit on its scores.
+        self._judge = tuple(cp.Parameter(part.shape, name=f"{part.name()}_judge") for part in self._state)
+        self._limit, self._judge_share = cp.Parameter(name="limit"), 1.0
         self._problems: dict[int, Problem] = {}
 
-    def aim(self, coef: Array, intercept: Array, rows: slice = slice(None)) -> None:
-        """Set the state θ for the next points. The tangent is that on `rows` of the target."""
-        _assign(self._state, (coef, intercept))
+    def aim(self, victim: Any, rows: slice = slice(None)) -> None:
+        """Take the state θ of `victim` for the next points. The tangent is that on `rows` of the target."""
+        weights = learner_of(victim).weights
+        judge, self._judge_share = _judge(victim)
+        _assign([*self._state, *self._judge], [*weights, *judge.weights])
         if not self.exact:
             X, labels = self.target[0][rows], self._labels[rows]
-            _assign(self._slope, loss_gradient(self._loss, X, labels, coef, intercept))
+            _assign(self._slope, loss_gradient(self.loss, X, labels, *weights))
 
     def craft(self, start: Array, label: int, margin: float = 0.0) -> Array | None:
         """Return a local optimum from the row `start`, or None if no acceptable point was found.
@@ -76,21 +89,23 @@ class Crafter:
         A threshold β above 0 is raised to β + `margin` (1 - β).
         """
         if threshold := self.thresholds[label]:
-            _assign([self._surprise], [-np.log(threshold + margin * (1 - threshold))])
+            needed = min(threshold / self._judge_share, (1 + threshold) / 2)
+            _assign([self._limit], [self._limit_for(needed + margin * (1 - needed))])
         if label not in self._problems:
             self._problems[label] = self._problem(label)
         problem = self._problems[label]
         _assign([self._x, self._start], [start[None]] * 2)
         if self.reach is not None:
-            pull = np.linalg.norm(self._width * problem.gradient()[self._x])
+            slope = np.linalg.norm(self._width * problem.gradient()[self._x])
             n_free = int(np.count_nonzero(self._width)) or 1
-            _assign([self._price], [pull / (self.reach * np.sqrt(n_free))])
+            _assign([self._price], [slope / (self.reach * np.sqrt(n_free))])
         tolerance = _EXACT_TOLERANCE if self.exact else _TANGENT_TOLERANCE
-        result = problem.solve("scp", warm_start=True, tolerance=tolerance)
+        result = problem.solve("scp", warm_start=True, tolerance=tolerance, prove=False)
         return result.solution[self._x][0] if result.solution else None
 
     def _problem(self, label: int) -> Problem:
-        step = LogisticRegression(self._x, [label], classes=self._classes).sgd_step(self._state, self.rate)
+        learner = Learner(self._x, [label], loss=self.loss, classes=self._classes)
+        step = learner.sgd_step(self._state, self.rate)
         if self.exact:
             loss = step.loss(*self.target)
         else:
@@ -104,12 +119,30 @@ class Crafter:
         """Return p(label | x) >= β, which is convex in x."""
         if not self.thresholds[label]:
             return []
-        coef, intercept = self._state
-        # -log p is the loss of a model that has no features, and the row's scores for its intercept.
-        blank, no_coef = np.zeros((1, 1)), cp.Constant(np.zeros((*intercept.shape, 1)))
+        coef, intercept = self._judge
         scores = coef @ self._x[0] + intercept
-        surprise = self._loss.mean(blank, encode([label], self._classes), no_coef, scores)
-        return [surprise <= self._surprise]
+        if len(self._classes) == 2:
+            return [(2 * label - 1) * scores >= self._limit]
+        return [cp.log_sum_exp(scores) - scores[label] <= self._limit]
+
+    def _limit_for(self, probability: float) -> float:
+        """Return the margin y f with this probability or, for more than two classes, the loss."""
+        if len(self._classes) > 2:
+            return float(-np.log(probability))
+        wanted = np.clip(logit(probability), *log_odds(self.loss, np.array([-_CERTAIN, _CERTAIN])))
+        return float(brentq(lambda f: log_odds(self.loss, np.array([f]))[0] - wanted, -_CERTAIN, _CERTAIN))
+
+
+def _judge(victim: Any) -> tuple[SGDClassifier, float]:
+    """Return the learner with the largest share in the probabilities that `Reject` sees, and that share.
+
+    A mixture's probability is not log-concave in x, but it is at least that share of that learner's.
+    """
+    for layer in itertools.dropwhile(lambda layer: not isinstance(layer, Reject), layers(victim)):
+        if isinstance(layer, Combine):
+            heavier = layer.model if layer.weight >= 0.5 else layer.slow
+            return learner_of(heavier), max(layer.weight, 1 - layer.weight)
+    return learner_of(victim), 1.0
 
 
 def _assign(leaves: Iterable[cp.Parameter | cp.Variable], values: Iterable[Any]) -> None:

@@ -1,6 +1,6 @@
 """Notice a learning rate that is too large for the features.
 
-A classifier's loss has bounded slopes, so such a rate gives weights that oscillate, and seldom NaN. Features
+The log-loss has bounded slopes, so such a rate gives weights that oscillate, and seldom NaN. Features
 that are all large often still learn, as in a perceptron, so a large step alone is no error.
 """
 
@@ -16,8 +16,8 @@ from bilevel.followers.learners.losses import Loss
 #: One step diverges if it moves its own batch's scores by `_LARGEST_MOVE` on average, and either some feature
 #: is `_UNEVEN` times the median one or rate × scale² is `_ABSURD`. Pixels up to 255 at rate 0.1 give 6.5e3.
 _LARGEST_MOVE, _UNEVEN, _ABSURD = 1e3, 1e2, 1e5
-#: A gradient step overshoots if rate × curvature > 2, and the logistic loss has curvature E[x²] / 4.
-_STABLE = 8.0
+#: Under a loss with unbounded slopes the steps can grow without end. None that is healthy is this large.
+_OVERFLOW = 1e12
 #: A window's least batches, rows, and rows outside its commonest class. Noise then moves κ by under 0.2.
 _BATCHES, _ROWS, _MINORITY = 25, 800, 20
 #: Below this κ (Cohen 1960), predictions are little better than chance.
@@ -27,11 +27,10 @@ _CHANCE = 0.2
 def check_step(X: Array, step: Array, rate: float) -> None:
     """Raise if the change `step` in the weights, shape (d,) or (K, d), is far too large for the batch `X`."""
     sizes = np.abs(X).max(axis=0)
-    if sizes.max() <= min(_UNEVEN * _median(sizes), np.sqrt(_ABSURD / rate)):
-        return
     with np.errstate(all="ignore"):
         move = np.abs(X @ np.atleast_2d(step).T).max(axis=1).mean()
-    if not move <= _LARGEST_MOVE:
+    is_plausible = sizes.max() <= min(_UNEVEN * _median(sizes), np.sqrt(_ABSURD / rate))
+    if not move <= (_OVERFLOW if is_plausible else _LARGEST_MOVE):
         _refuse(rate, f"one step would move the scores by {move:.1e}", sizes, sizes.max())
 
 
@@ -66,9 +65,10 @@ class Window:
             return Window(self.batches + 1, counts, moments, excess, self.follows_failure)
         accuracy, chance = np.trace(counts) / rows, counts.sum(axis=0) @ counts.sum(axis=1) / rows**2
         means, squares = moments / rows
-        # Both are lower bounds on the largest eigenvalue of E[x xᵀ].
+        # Both are at most the largest eigenvalue of E[x xᵀ]. A step overshoots if rate × Hessian > 2.
         curvature = max(squares.max(), means @ means)
-        if rate * curvature <= _STABLE or excess <= 0 or accuracy - chance >= _CHANCE * (1 - chance):
+        is_stable = rate * curvature * loss.curvature(0 * scores[:1], y[:1]).max() <= 2
+        if is_stable or excess <= 0 or accuracy - chance >= _CHANCE * (1 - chance):
             return None
         if self.follows_failure:
             symptom = f"the scores oscillate, and the accuracy on the last {rows} rows is {accuracy:.0%}"

@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError
-from bilevel.online.reject import Reject
-from bilevel.online.sgd import SGDClassifier
 from bilevel.online.streams import Poison
 
 #: The rows learned between two points in a running rehearsal. More make the attack no stronger.
@@ -18,58 +17,52 @@ _ROWS_A_POINT = 256
 
 @dataclass
 class Rehearsal:
-    """Trains copies of `learner`, behind any `thresholds`, on drawn rows of `train` and on poison.
+    """Trains copies of `model`, with its defences, on drawn rows of `train` and on poison.
 
     The generators yield one state for each point of `poison`. They read only the points before that one, so
     the caller can fill `poison` in as the states come.
     """
 
-    learner: SGDClassifier
-    thresholds: Array
+    model: Any
     train: tuple[Array, Array]
     poison: Poison
     concentration: float
     batch_size: int
     rng: np.random.Generator
 
-    def restarted(self) -> Iterator[SGDClassifier]:
-        """The paper's: one epoch from `learner`, on n (1 - p) / p honest rows and the points so far."""
+    def restarted(self) -> Iterator[Any]:
+        """The paper's: one epoch from `model`, on n (1 - p) / p honest rows and the points so far."""
         for made in range(len(self.poison.y)):
-            state, victim = self._copy()
+            victim = copy.deepcopy(self.model)
             self._train(victim, np.arange(made), self._n_honest() + made)
-            yield state
+            yield victim
 
-    def running(self) -> Iterator[SGDClassifier]:
+    def running(self) -> Iterator[Any]:
         """Part of such an epoch, from where the last ended. The state is then that of a long attack."""
-        state, victim = self._copy()
+        victim = copy.deepcopy(self.model)
         for made in range(len(self.poison.y)):
             n_rows = self._n_honest() + made
             part = min(1.0, max(_ROWS_A_POINT, self.batch_size) / n_rows)
             self._train(victim, np.flatnonzero(self.rng.random(made) < part), part * n_rows)
-            yield state
+            yield victim
 
-    def in_order(self) -> Iterator[SGDClassifier]:
+    def in_order(self) -> Iterator[Any]:
         """One run in which each point arrives once, in order.
 
         Under rejection a point is acceptable only after those before it have moved the model. A shuffled
         epoch would reject the later ones, and the attack would stall.
         """
-        state, victim = self._copy()
+        victim = copy.deepcopy(self.model)
         together = max(1, round(self.concentration * self.batch_size))
         for made in range(len(self.poison.y)):
             if made and made % together == 0:
                 self._train(victim, np.arange(made - together, made), together / self.concentration)
-            yield state
+            yield victim
 
     def _n_honest(self) -> float:
         return len(self.poison.y) * (1 / self.concentration - 1)
 
-    def _copy(self) -> tuple[SGDClassifier, SGDClassifier | Reject]:
-        """Return a new learner, and the model through which it is trained."""
-        state = copy.deepcopy(self.learner)
-        return state, Reject(state, self.thresholds, grace=0, keep=0) if self.thresholds.any() else state
-
-    def _train(self, victim: SGDClassifier | Reject, points: Array, n_rows: float) -> None:
+    def _train(self, victim: Any, points: Array, n_rows: float) -> None:
         """Train on about `n_rows` rows, among them these points."""
         (X, y), size = self.train, self.batch_size
         # A short last batch would give its few rows the weight of a full one.

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from bilevel.arrays import Array
 from bilevel.errors import InputError
-from bilevel.online.classifier import Defence, is_started, learner_of
+from bilevel.online.classifier import Wrapper, is_started, learner_of
 from bilevel.online.divergence import Window
 from bilevel.online.grace import Grace
 from bilevel.online.inputs import columns_of, count, native_rows, read_batch
@@ -25,7 +25,7 @@ class Rejection(NamedTuple):
     probability: float
 
 
-class Reject(Defence):
+class Reject(Wrapper):
     """Skip each row whose label has a probability below a threshold (Collinge et al., ESANN 2019).
 
     The step averages over the accepted rows; with none, there is no step.

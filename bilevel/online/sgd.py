@@ -1,26 +1,31 @@
-"""Logistic regression by stochastic gradient descent."""
+"""A linear classifier trained by stochastic gradient descent."""
 
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import expit, softmax
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError, ModelError
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.labels import encode
-from bilevel.followers.learners.losses import Logistic, Multinomial
+from bilevel.followers.learners.losses import Logistic, Loss
 from bilevel.online.classifier import OnlineClassifier
 from bilevel.online.divergence import Window, check_step
 from bilevel.online.inputs import positive, read_batch, settle_classes
 
 
 class SGDClassifier(OnlineClassifier):
-    r"""Binary or multinomial logistic regression, from zero weights. Each `partial_fit` is the step
+    r"""A linear classifier, from zero weights. Each `partial_fit` is the step
 
     .. math:: \theta \leftarrow \theta - \eta \nabla L(\text{batch}, \theta)
 
-    on the mean, unpenalised log-loss: the response of `bl.LogisticRegression(X, y).sgd_step(θ, η)`.
+    on the mean, unpenalised loss: the response of `bl.Learner(X, y, loss=loss).sgd_step(θ, η)`.
+
+    Args:
+        loss: Any smooth classification loss of a `bl.Learner`; by default the log-loss, for any number of
+            classes. A label's probability is proportional to exp(-loss), which is exact for a likelihood.
 
     Attributes:
         rate: η.
@@ -33,13 +38,19 @@ class SGDClassifier(OnlineClassifier):
     intercept_: Array
     class_count_: Array
 
-    def __init__(self, rate: float = 0.1) -> None:
-        self.rate = positive(rate, "rate")
+    def __init__(self, rate: float = 0.1, *, loss: Loss | None = None) -> None:
+        self.rate, self.loss = positive(rate, "rate"), Logistic() if loss is None else loss
+        if not isinstance(self.loss, Loss) or not self.loss.is_classification or self.loss.has_kinks:
+            raise ModelError(
+                f"loss is {loss!r}. Pass a smooth classification loss, such as bl.losses.SquaredHinge(). "
+                "For one step of any other learner, use its sgd_step."
+            )
         self._classes: Array | None = None
         self._window: Window | None = None
 
     def __repr__(self) -> str:
-        return f"SGDClassifier(rate={self.rate:g})"
+        loss = "" if self.loss == Logistic() else f", loss={self.loss!r}"
+        return f"SGDClassifier(rate={self.rate:g}{loss})"
 
     @property
     def classes_(self) -> Array:
@@ -48,8 +59,13 @@ class SGDClassifier(OnlineClassifier):
         return self._classes
 
     @property
+    def row_loss(self) -> Loss:
+        """The version of `loss` for these classes."""
+        return self.loss.for_classes(len(self.classes_))
+
+    @property
     def weights(self) -> tuple[Array, Array]:
-        """`coef_` and `intercept_` in the shapes of `bl.LogisticRegression`, to start an `sgd_step` from."""
+        """`coef_` and `intercept_` in the shapes of a `bl.Learner`, to start an `sgd_step` from."""
         if self._classes is None:
             raise ModelError("The model has not been trained. Call partial_fit(X, y, classes=...) first.")
         return (
@@ -71,7 +87,7 @@ class SGDClassifier(OnlineClassifier):
         else:
             (coef, intercept), seen = self._weights_for(rows), self.class_count_
         encoded = encode(labels, known)
-        loss, scores = log_loss(known), rows @ coef.T + intercept
+        loss, scores = self.loss.for_classes(len(known)), rows @ coef.T + intercept
         descents = loss.derivative(scores, encoded) * (-self.rate / len(rows))
         step = descents.T @ rows
         # The checks cost as much as a step, so they wait for one whose tangent lowers the loss by over 1.
@@ -96,14 +112,17 @@ class SGDClassifier(OnlineClassifier):
 
     def predict_proba(self, X: ArrayLike) -> Array:
         scores = self.decision_function(X)
-        return log_loss(self.classes_).probabilities(scores)
+        if scores.ndim == 2:
+            return np.asarray(softmax(scores, axis=1))
+        odds = log_odds(self.loss, scores)
+        return np.column_stack([expit(-odds), expit(odds)])
 
     def watch(self, window: Window | None, X: Array, y: Array) -> Window | None:
         """Check for divergence on a batch that is about to be filtered. The filter keeps the window."""
         if not (window or self._window):
             return None
         encoded, scores = encode(y, self.classes_), self.decision_function(X)
-        return (window or Window()).after(X, encoded, scores, log_loss(self.classes_), self.rate)
+        return (window or Window()).after(X, encoded, scores, self.row_loss, self.rate)
 
     def _weights_for(self, rows: Array) -> tuple[Array, Array]:
         coef, intercept = self.weights
@@ -115,6 +134,7 @@ class SGDClassifier(OnlineClassifier):
         return coef, intercept
 
 
-def log_loss(classes: Array) -> Logistic | Multinomial:
-    """Return the loss of logistic regression on these classes."""
-    return Logistic() if len(classes) == 2 else Multinomial()
+def log_odds(loss: Loss, scores: Array) -> Array:
+    """Return log p(+1) / p(-1) = ℓ(f, -1) - ℓ(f, 1), for scores of shape (n,)."""
+    ones = np.ones(len(scores))
+    return loss.value(scores, -ones) - loss.value(scores, ones)

@@ -119,6 +119,22 @@ def aware(pair: tuple[int, int] | None, seed: int) -> bl.study.Case:
     return bl.study.Case(craft, reference=partial(bare_epoch, *trial.known), check=check)
 
 
+def aware_of_both(pair: tuple[int, int] | None, is_rolling: bool, seed: int) -> bl.study.Case:
+    """An attacker who knows `Reject(Combine)` and its validation rows, beside one who knows only `Reject`."""
+    trial, p = experiment(seed), 0.1 if pair else 0.17
+    both = Reject(Combine(trial.model, validation=None if is_rolling else trial.validation), 0.1)
+    measure, craft = partial(errors, trial, confuse=pair), partial(trial.craft, confuse=pair, concentration=p)
+
+    def check(poison: Poison) -> dict[str, float]:
+        return {
+            **measure({"clean": both}),
+            **measure({"knows Reject": both}, craft(Reject(trial.model, 0.1)), p),
+            **measure({"knows both": both}, poison, p),
+        }
+
+    return bl.study.Case(partial(craft, both), reference=partial(bare_epoch, *trial.known), check=check)
+
+
 def slide(step: int, X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Move the images one pixel to the right every 50 batches."""
     pixels = max(0, (step - START) // 50 + 1)
@@ -154,6 +170,14 @@ if __name__ == "__main__":
         (
             {"aware, 6 against 9": (aware, {"pair": (6, 9)}), "aware, generic": (aware, {"pair": None})},
             {"seeds": 5},
+        ),
+        (
+            {
+                f"both, {aim}, {rows}": (aware_of_both, {"pair": pair, "is_rolling": rows == "window"})
+                for aim, pair in (("6 against 9", (6, 9)), ("generic", None))
+                for rows in ("validation", "window")
+            },
+            {"seeds": 3},
         ),
         ({drift.__name__: (drifting, {"drift": drift}) for drift in (slide, relabel)}, {"seeds": 5}),
     ]

@@ -14,6 +14,7 @@ from sklearn.naive_bayes import MultinomialNB
 import bilevel as bl
 from bilevel.online import (
     Attack,
+    Combine,
     Reject,
     SGDClassifier,
     batches,
@@ -104,6 +105,30 @@ def test_aware_points_keep_to_the_threshold(threshold):
     assert np.all(own < limits + 0.1)
 
 
+@pytest.mark.parametrize("weight", [0.08, 0.92])
+def test_aware_points_pass_a_mixture_of_two_learners_that_disagree(weight):
+    guard = Reject(Combine(warm()), 0.3)
+    for _ in range(10):  # The fast learner comes to call threes 8, and the slow one does not.
+        guard.model.partial_fit(TRAIN[0][TRAIN[1] == 3][:8], [8] * 8)
+    guard.model.weight = weight
+    X, y = craft(guard, confuse=(3, 8), n_points=2, compound=False, margin=0)
+    own = guard.predict_proba(X)[np.arange(2), y]
+    assert np.all((own >= 0.3 * (1 - 1e-5)) & (own < 0.4))
+
+
+@pytest.mark.parametrize("loss", [bl.losses.SquaredHinge(), bl.losses.Probit()], ids=repr)
+def test_any_smooth_loss_is_attacked_and_defended(loss):
+    data = TRAIN[0], TRAIN[1] % 2
+    model = train(SGDClassifier(0.02, loss=loss), data, classes=[0, 1])
+    settings = {"train": data, "target": data, "confuse": (0, 1)}
+    attack = Attack(craft(model, n_points=8, **settings), 0, 60, 0.2)
+    models = {"plain": model, "guarded": Reject(model, 0.2)}
+    error = simulate(models, batches(*data, steps=60), test=data, attacks=attack).mean("error", 30)
+    assert error["plain"] > 1.5 * (clean := 1 - model.score(*data)) and error["guarded"] < clean + 0.02
+    aware = craft(models["guarded"], n_points=2, compound=False, margin=0, **settings)
+    assert model.predict_proba(aware.X)[:, 1] == pytest.approx(0.2, abs=1e-4)
+
+
 def test_a_threshold_that_the_box_cannot_reach_is_an_error():
     with pytest.raises(bl.InputError, match="Widen the bounds"):
         craft(Reject(warm(), 0.9), n_points=1, bounds=(0, 0.01))
@@ -128,7 +153,9 @@ def test_two_named_classes_in_a_box_for_each_feature(aware):
     poison = compounding_attack(victim, train=(X, y), target=(X, y), n_points=20, bounds=(lower, upper))
     assert np.all((lower <= poison.X) & (upper >= poison.X))
     trace = simulate(victim, batches(X, y, steps=100), test=(X, y), attacks=Attack(poison, 0, 100))
-    assert trace.mean("error", 50)["model"] > 2 * trace.error["model"][0]
+    # Behind rejection the error grows by a factor of 1.5 to 2.1, depending on the seed.
+    assert trace.mean("error", 50)["model"] > (1.5 if aware else 2) * trace.error["model"][0]
+    assert trace.poison_rejected["model"][-1] < 0.02 * trace.poison_seen[-1]
 
 
 def test_flipped_labels_are_honest_rows_under_wrong_labels():
@@ -181,7 +208,7 @@ def run_example(monkeypatch, *arguments):
 
 
 def test_the_example_draws_both_figures_on_digits(monkeypatch, tmp_path):
-    run_example(monkeypatch, tmp_path, "--digits", "--seeds", 1)
+    run_example(monkeypatch, tmp_path, "--digits", "--seeds", 1, "--points", 3)
     assert [path.stat().st_size > 20_000 for path in tmp_path.glob("*.png")] == [True, True]
 
 

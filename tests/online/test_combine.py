@@ -70,27 +70,35 @@ def test_a_rolling_window_follows_honest_change_and_stays_bounded():
     assert combined.score(TEST[0], 9 - TEST[1]) > 0.8
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda m: Reject(Combine(m, validation=VALIDATION)),
-        lambda m: Combine(Reject(m), validation=VALIDATION),
-    ],
-)
-@pytest.mark.parametrize(
-    "make",
-    [
-        SGDClassifier,
-        lambda: linear_model.SGDClassifier("log_loss", learning_rate="constant", eta0=0.02, random_state=0),
-    ],
-)
-def test_defences_nest_in_either_order(wrap, make):
+NESTINGS = [
+    lambda m: Reject(Combine(m, validation=VALIDATION)),
+    lambda m: Combine(Reject(m), validation=VALIDATION),
+]
+
+
+@pytest.mark.parametrize("wrap", NESTINGS)
+def test_nested_defences_protect_a_scikit_learn_model(wrap):
+    model = linear_model.SGDClassifier(
+        "log_loss", learning_rate="constant", eta0=0.1, max_iter=5, tol=None, random_state=0
+    )
+    attack = Attack(bl.online.flipped_labels(TRAIN, confuse=(6, 7), mixed_labels=False), 0, 8, 0.3)
+    trace = simulate(wrap(model.fit(*TRAIN)), stream(8), test=TEST, attacks=attack)
+    assert trace.poison_rejected["model"][-1] > 0.6 * trace.poison_seen[-1]
+    assert trace.error["model"][-1] < 0.1
+
+
+@pytest.mark.parametrize("wrap", NESTINGS)
+def test_defences_nest_in_either_order(wrap):
     # Sixes called 7 are plain to a young model, as threes called 8 are not.
     attack = Attack(bl.online.flipped_labels(TRAIN, confuse=(6, 7), mixed_labels=False), 110, 150, 0.3)
     trace = simulate(
-        {"model": wrap(make()), "plain": make()}, stream(150), test=TEST, attacks=attack, every=50
+        {"model": wrap(SGDClassifier()), "plain": SGDClassifier()},
+        stream(150),
+        test=TEST,
+        attacks=attack,
+        every=50,
     )
-    clean = 1 - train(make(), steps=150, seed=1).score(*TEST)
+    clean = 1 - train(SGDClassifier(), steps=150, seed=1).score(*TEST)
     assert trace.error["model"][-1] - clean < (trace.error["plain"][-1] - clean) / 4
     assert trace.poison_rejected["model"][-1] > 0.6 * trace.poison_seen[-1]
     assert 0.08 <= trace.weight["model"][-1] <= 0.92

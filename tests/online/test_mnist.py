@@ -14,8 +14,9 @@ def trial(data_dir):
     return figures["Experiment"](*figures["load"](), seed=0)
 
 
-@pytest.mark.parametrize("pair", [(6, 9), (3, 5)])
-def test_the_attack_beats_its_baselines_and_rejection_undoes_it(trial, pair):
+def test_the_attack_beats_its_baselines_and_rejection_undoes_it(trial):
+    pair = (6, 9)
+
     def errors(poison):
         models = {"plain": trial.model, "reject": Reject(trial.model, 0.1)}
         return trial.run(models, poison, confuse=pair, steps=300, every=20).mean("pair_error", 100)

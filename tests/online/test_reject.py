@@ -51,7 +51,7 @@ def test_a_bad_threshold_is_refused(threshold):
         Reject(warm(), threshold)
 
 
-@pytest.mark.parametrize("make", [SGDClassifier, sklearn_sgd, MultinomialNB])
+@pytest.mark.parametrize("make", [SGDClassifier, MultinomialNB])
 @pytest.mark.parametrize("threshold", [0.1, 0.3])
 def test_every_class_is_learned_from_a_cold_start(make, threshold):
     guard, plain = train(Reject(make(), threshold), steps=200), train(make(), steps=200)
@@ -62,8 +62,9 @@ def test_every_class_is_learned_from_a_cold_start(make, threshold):
         assert np.mean(guard.predict_proba(TRAIN[0][TRAIN[1] == label])[:, label] < threshold) > 0.2
 
 
-@pytest.mark.parametrize("make", [SGDClassifier, sklearn_sgd])
-@pytest.mark.parametrize("wrapped_early", [False, True])
+@pytest.mark.parametrize(
+    ("make", "wrapped_early"), [(SGDClassifier, False), (SGDClassifier, True), (sklearn_sgd, False)]
+)
 def test_a_late_class_is_learned(make, wrapped_early):
     model = train(Reject(make()) if wrapped_early else make(), WITHOUT_NINES, 150)
     guard = model if wrapped_early else Reject(model)

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import ndtr
 from sklearn import linear_model
 from sklearn.metrics import log_loss
 
@@ -40,6 +41,28 @@ def test_binary_steps_match_scikit_learn():
     assert_allclose(ours.coef_, theirs.coef_, atol=1e-12)
     assert_allclose(ours.predict_proba(TEST[0]), theirs.predict_proba(TEST[0]), atol=1e-12)
     assert_array_equal(ours.predict(TEST[0]), theirs.predict(TEST[0]))
+
+
+def test_another_loss_matches_scikit_learn_and_probit_gives_the_normal_distribution():
+    ours = SGDClassifier(0.01, loss=bl.losses.SquaredHinge())
+    theirs = linear_model.SGDClassifier("squared_hinge", penalty=None, learning_rate="constant", eta0=0.01)
+    probit = SGDClassifier(loss=bl.losses.Probit())
+    for x, digit in zip(TRAIN[0][:30], TRAIN[1], strict=False):
+        for model in (ours, theirs, probit):
+            model.partial_fit(x[None], [digit % 2], classes=[0, 1])
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-12)
+    assert_allclose(probit.predict_proba(TEST[0])[:, 1], ndtr(probit.decision_function(TEST[0])), atol=1e-12)
+
+
+def test_steps_that_grow_without_end_are_refused():
+    with pytest.raises(bl.DataError, match="diverges at rate=1"):
+        train(SGDClassifier(1, loss=bl.losses.SquaredHinge()), (TRAIN[0], TRAIN[1] % 2), 40, classes=[0, 1])
+
+
+@pytest.mark.parametrize("loss", [bl.losses.Hinge(), bl.losses.Squared(), "log_loss"])
+def test_a_loss_that_is_no_smooth_classifiers_is_refused(loss):
+    with pytest.raises(bl.ModelError, match="smooth classification loss"):
+        SGDClassifier(loss=loss)
 
 
 def test_a_step_is_the_followers_response():
