@@ -36,6 +36,7 @@ from bilevel.result import Evaluation, Result, Status
 from bilevel.saving import save_solution
 from bilevel.threats.insertion import search_labels
 from bilevel.threats.rows import at_most_rows
+from bilevel.threats.suspects import suspects
 from bilevel.threats.tradeoff import tradeoff
 
 __version__ = version("bilevel")
@@ -71,6 +72,7 @@ __all__ = [
     "penalties",
     "save_solution",
     "search_labels",
+    "suspects",
     "tradeoff",
 ]
 

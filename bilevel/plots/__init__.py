@@ -4,6 +4,7 @@ from bilevel.plots.attacks import change_by_feature, progress, regression_lines
 from bilevel.plots.online import poison_images, stream_curves
 from bilevel.plots.reaction import reaction
 from bilevel.plots.studies import convergence_curves, performance_profile, quality_profile
+from bilevel.plots.suspects import suspect_ranking
 from bilevel.plots.tradeoffs import tradeoff_curve
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "reaction",
     "regression_lines",
     "stream_curves",
+    "suspect_ranking",
     "tradeoff_curve",
 ]

@@ -150,22 +150,24 @@ def test_a_damaged_plan_hides_no_run(tmp_path, text):
 
 def test_a_resumed_study_keeps_earlier_results_and_says_what_it_reused(tmp_path, capsys):
     answer, out = tmp_path / "answer.txt", tmp_path / "runs"
-    methods = {"@file": lambda problem: {"x": float(answer.read_text())}, "exact": "convex"}
+    methods = {
+        "@file": lambda problem: {"x": float(answer.read_text())},
+        "same": "convex",
+        "left out": "convex",
+    }
     answer.write_text("1")
     assert not bl.study.run({"=p": nearest}, methods, out=out).notes
 
     answer.write_text("2")
     (out / "study.json").write_text("{")
-    del methods["exact"]
-    study = bl.study.run({"=p": nearest}, methods, out=out)
+    del methods["left out"]
+    study = bl.study.run({"=p": nearest}, methods, out=out, rerun="@file")
     for text in (capsys.readouterr().err, study.report()):
-        assert "Reused 1 of 1 runs from the folder: 1 of '@file'" in text and "rerun=True" in text
-
-    assert bl.study.run({"=p": nearest}, methods, out=out, rerun="@file").runs.value.tolist() == [9]
+        assert "Reused 1 of 2 runs from the folder: 1 of 'same'" in text and "rerun=True" in text
     table = pd.read_csv(out / "results.csv")
-    assert table[["problem", "method"]].to_numpy().tolist() == [["'=p", "'@file"], ["'=p", "exact"]]
-    assert table.value.tolist() == pytest.approx([9, 1])
+    assert set(table.problem) == {"'=p"} and table.method.tolist() == ["'@file", "same", "left out"]
+    assert table.value.tolist() == pytest.approx([9, 1, 1])
     assert "1 runs of earlier requests" in repr(bl.study.load(out))
-    assert len(bl.study.load(out, everything=True).runs) == 2
-    with pytest.raises(bl.InputError, match="rerun names 'exact'"):
-        bl.study.run({"=p": nearest}, methods, out=out, rerun=["exact"])
+    assert len(bl.study.load(out, everything=True).runs) == 3
+    with pytest.raises(bl.InputError, match="rerun names 'left out'"):
+        bl.study.run({"=p": nearest}, methods, out=out, rerun=["left out"])
