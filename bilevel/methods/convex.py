@@ -81,8 +81,9 @@ def solve(form: Form, run: Run, options: NoOptions) -> Proposal:
     else:
         responses = Responses(form, run.start)
         require_determined(responses)
-        found, point = _solve_reduced(form, responses, run, solver)
-        point = point and _sparsest(form, responses, run, found.value, point)
+        found, point = _solve_reduced(form, responses, run, solver, prove=True)
+        if point is not None and abs(found.value) > found.resolution:
+            point = _sparsest(form, responses, run, found.value, point)
     if found.status == Verdict.INFEASIBLE:
         return Proposal(
             Status.INFEASIBLE, solver=solver, notes=("A Farkas certificate of this was checked.",)
@@ -107,13 +108,13 @@ def _solve_kkt(form: Form, run: Run, solver: str) -> tuple[Outcome, Point | None
 
 
 def _solve_reduced(
-    form: Form, responses: Responses, run: Run, solver: str = "CLARABEL"
+    form: Form, responses: Responses, run: Run, solver: str = "CLARABEL", *, prove: bool = False
 ) -> tuple[Outcome, Point | None]:
     """Substitute θ = θ₀ + J(v - v₀), which is exact here, and solve for the change v - v₀."""
     iterate = Iterate(Model(form, "all"), responses)
     units = {variable: np.ones(()) for variable in form.leaders}
     program = step_program(iterate, Weights(0.0, units, [], 1.0), units, hard=True)
-    found = solvers.solve(program.problem, solver, run.seconds_left, prove=True)
+    found = solvers.solve(program.problem, solver, run.seconds_left, prove=prove)
     return found, program.point() if found.is_solved else None
 
 

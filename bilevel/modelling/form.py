@@ -15,7 +15,6 @@ from bilevel.expressions.regions import Ball, Box, attribute_box, integer_mask, 
 from bilevel.expressions.terms import Term, split_terms
 from bilevel.expressions.values import value_at
 from bilevel.followers.base import Follower, Response
-from bilevel.followers.learners.model import LinearModel
 
 #: Only this share of a value counts as its size: the rest may be an offset, as with Unix times.
 _OFFSET_SHARE = 1e-3
@@ -142,7 +141,7 @@ class Form:
         region = Region({variable: attribute_box(variable) for variable in self.leaders}, [], [])
         for variable, box in self.narrowed.items():
             region.boxes[variable] &= box
-        for constraint in (c for f in self.followers if isinstance(f, LinearModel) for c in f.domain):
+        for constraint in (c for follower in self.followers for c in follower.domain):
             if (bounded := read_box(constraint)) is not None and bounded[0] in region.boxes:
                 region.boxes[bounded[0]] &= bounded[1]
         for constraint in (limit for limit in self.limits if limit.variables()):

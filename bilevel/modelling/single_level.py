@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import cvxpy as cp
@@ -13,11 +12,8 @@ from bilevel.expressions.printing.formula import Formula, Table, as_latex, as_te
 from bilevel.expressions.printing.typesetting import listed, membership
 from bilevel.expressions.regions import STRUCTURES, attribute_box
 from bilevel.expressions.values import current_values
-from bilevel.followers.argmin import Argmin
 from bilevel.followers.argmin.attributes import box_constraints
-from bilevel.followers.base import Follower
-from bilevel.followers.kkt import BLOCKS, KKTSystem
-from bilevel.followers.learners.model import LinearModel
+from bilevel.followers.kkt import BLOCKS
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import read_point, unattacked
 
@@ -31,11 +27,11 @@ class SingleLevelProgram:
 
     def __init__(self, form: Form) -> None:
         self._form = form
-        has_learner = any(isinstance(follower, LinearModel) for follower in form.followers)
+        has_learner = any(follower.training_rows for follower in form.followers)
         roots = (form.objective, *form.limits, *form.goals)
         parameters = [parameter for root in roots for parameter in root.parameters()]
         names = {leaf.name() for leaf in (*form.leaders, *form.model_variables, *parameters)}
-        printer = Printer(names.union(*(f.program.names for f in form.followers if isinstance(f, Argmin))))
+        printer = Printer(names.union(*(follower.symbol_names for follower in form.followers)))
         # A learner's own formulas have the rows xᵢ.
         printer.symbols.introduce((v for v in form.leaders if v.ndim < 2), "v" if has_learner else "x")
         printer.symbols.introduce(form.leaders, "x")
@@ -43,7 +39,7 @@ class SingleLevelProgram:
         printer.symbols.introduce(parameters, "p")
         has_multipliers = any(follower.kkt().auxiliary for follower in form.followers)
         self._leader = _leader(form, printer, has_multipliers)
-        self.systems = [_system(follower, printer) for follower in form.followers]
+        self.systems = [follower.kkt_in(printer) for follower in form.followers]
 
     @property
     def blocks(self) -> dict[str, list[Formula]]:
@@ -109,26 +105,6 @@ def _leader(form: Form, printer: Printer, has_multipliers: bool) -> Table:
         "subject to": rules,
         "where": printer.symbols.legend(),
     }
-
-
-def _system(follower: Follower, printer: Printer) -> KKTSystem:
-    """Return the follower's conditions, tied to the symbols of the leader's problem."""
-    if isinstance(follower, Argmin):
-        return follower.kkt_in(printer)
-    system = follower.kkt()
-    if not isinstance(follower, LinearModel):
-        return system
-    data = []
-    for letter, part, source in zip("xys", ("row", "entry", "entry"), follower.sources, strict=True):
-        if source.variables:
-            text, latex = printer.formula(source.expression)
-            data.append(
-                Formula(
-                    f"{letter}ᵢ = {part} i of {text}",
-                    rf"{letter}_i = \text{{{part} }} i \text{{ of }} {latex}",
-                )
-            )
-    return replace(system, preamble={**system.preamble, "data": data + printer.symbols.legend()})
 
 
 def _attributes(variable: cp.Variable, printer: Printer) -> list[Formula]:

@@ -18,8 +18,8 @@ rounding, must also be small beside the gradient or the constants. That assumes 
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import qdldl
 import scipy.sparse as sp
-from scipy.sparse.linalg import lsqr
 
 from bilevel.arrays import Array
 from bilevel.solvers.cone_program import ConeProgram
@@ -31,6 +31,8 @@ _ZERO_SHARES = (1e-9, 1e-6, 0.0)
 _CORRECTIONS = 4
 #: An entry that a correction shrinks to this share of its size is on its way to 0.
 _COLLAPSE = 1e-3
+#: Damps the least squares. Its square must stay well above rounding for a factorisation without pivots.
+_DAMPING = 1e-6
 
 
 def dual_bound(program: ConeProgram, x: Array, z: Array) -> float:
@@ -123,5 +125,14 @@ def _solutions(
                 break
             size, terms = sizes(v), np.where(terms > 0, terms, 1.0)
             relative = sp.diags_array(1 / terms) @ equations @ sp.diags_array(size)
-            v = in_cones(v + size * lsqr(relative, residual / terms, atol=1e-9, btol=1e-9, iter_lim=200)[0])
+            v = in_cones(v + size * _least_norm(relative, residual / terms))
             v[sizes(v) < _COLLAPSE * size] = 0.0
+
+
+def _least_norm(matrix: sp.csr_array, rhs: Array) -> Array:
+    """Return the shortest u with matrix @ u ≈ rhs. The augmented system stays sparse despite dense rows."""
+    m, n = matrix.shape
+    damping = sp.diags_array(_DAMPING * np.concatenate([np.ones(n), -np.ones(m)]), format="csc")
+    corner = sp.coo_array(matrix)
+    upper = sp.csc_array((corner.data, (corner.col, n + corner.row)), shape=damping.shape) + damping
+    return np.asarray(qdldl.Solver(sp.csc_matrix(upper), upper=True).solve(np.pad(rhs, (n, 0))))[:n]
