@@ -8,12 +8,13 @@ import numpy as np
 
 from bilevel.bounds.base import Bound, Certificate, Request
 from bilevel.bounds.pinned import proof as pinned
+from bilevel.bounds.rows import switched
 from bilevel.errors import InputError
 from bilevel.modelling.form import Form
 from bilevel.result import Evaluation
 
 #: The cheapest first: those after a bound that closes the gap are not run.
-BOUNDS: tuple[Bound, ...] = (pinned.BOUND,)
+BOUNDS: tuple[Bound, ...] = (pinned.BOUND, switched.BOUND)
 
 
 def best_certificate(

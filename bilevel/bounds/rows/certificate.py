@@ -1,12 +1,10 @@
 """A `RowProblem` as a certificate, and its check. The check derives the bound again from the data."""
 
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from bilevel.arrays import Array
 from bilevel.bounds.base import Certificate
-from bilevel.bounds.rows.floors import floors
+from bilevel.bounds.rows.floors import Floors, floors
 from bilevel.bounds.rows.statement import RowProblem
 from bilevel.errors import DataError
 from bilevel.followers.learners.data import as_array
@@ -17,13 +15,10 @@ NAME = "changed_rows"
 PAIRS = 1.5e8
 
 
-def certify(
-    problem: RowProblem, X: Array, y: Array, is_expired: Callable[[], bool], sense: int = 1
-) -> Certificate:
-    """Bound the problem."""
-    values, proof, _ = floors(problem, X, y, is_expired)
+def as_certificate(problem: RowProblem, found: Floors, sense: int = 1) -> Certificate:
+    """Return the problem with its bound."""
     data = {field.name: getattr(problem, field.name) for field in fields(problem)}
-    return Certificate(NAME, proof, float(values.min()), sense, data)
+    return Certificate(NAME, found.proof, float(found.values.min()), sense, data)
 
 
 def check(certificate: Certificate, X: Any, y: Any) -> float:

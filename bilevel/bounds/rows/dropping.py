@@ -7,7 +7,8 @@ import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.bounds.base import Certificate
-from bilevel.bounds.rows.certificate import PAIRS, certify
+from bilevel.bounds.rows.certificate import PAIRS, as_certificate
+from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.statement import RowProblem
 from bilevel.followers.learners.fixed_effects import Effect
 
@@ -71,4 +72,5 @@ def fewest_drops(
         effect_widths=np.array([own.shape[1] for own in columns], dtype=int),
         **({} if goal.errors is None else goal.errors._asdict()),
     )
-    return certify(problem, X, 2.0 * (y > 0) - 1 if goal.loss == "logistic" else y, is_expired)
+    labels = 2.0 * (y > 0) - 1 if goal.loss == "logistic" else y
+    return as_certificate(problem, floors(problem, X, labels, is_expired))

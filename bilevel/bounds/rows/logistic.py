@@ -23,7 +23,7 @@ _STEEPEST = np.log(2 + np.sqrt(3))
 #: The ends of the nested intervals over which the remainder's integral is bounded.
 _SHARES = np.arange(1, 5) / 4
 #: A reach is supposed this much longer than the last ellipsoid asks, at most so many times for one k.
-_GROWTH, _ATTEMPTS = 1.2, 12
+_GROWTH, _ATTEMPTS = 1.1, 12
 #: Below this reach, a difference of ℓ′ loses too many digits.
 _SHORTEST = 1e-4
 
@@ -95,8 +95,10 @@ class LogisticChange:
         return None
 
     def _around(self, change: QuadraticChange, k: int) -> Ellipsoid:
-        gradient = np.linalg.norm(self._gradient @ change.influence.turn)
-        return Ellipsoid(change, (change.gradient_length(k) + gradient) / change.left(k))
+        turn = change.influence.turn
+        # The clean objective's bound on |b| has had more work put into it.
+        length = min(change.gradient_length(k), self._change.gradient_length(k) * np.sqrt(squared_norm(turn)))
+        return Ellipsoid(change, (length + np.linalg.norm(self._gradient @ turn)) / change.left(k))
 
     def _means(self, reach: Array) -> Array:
         """Return the least mean of the weighted ℓ″ over a move within reach: the longest, away from 0."""

@@ -9,12 +9,13 @@ That is exact for least squares, where dropping a row of weight w and residual y
 h = -w. With the weights s ℓ″ of another loss it is one Newton step (Pregibon, 1981).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from bilevel.arrays import Array
 from bilevel.followers.learners.design import Design
@@ -185,6 +186,19 @@ class Influence:
             steps[units] = self.steps(rows, gradients, weights, strict=strict)
         return steps
 
+    def joint_steps(self, changes: RowChanges) -> Callable[[sp.csr_array], Array]:
+        """Return the strict `steps` for B sets of whole units, given as 0/1 rows, without fixed effects."""
+        U, rank = self.rows[changes.rows], self.rank
+        members = sp.csr_array((np.ones(len(U)), (changes.units, np.arange(len(U)))), (changes.count, len(U)))
+        gradients = members @ (changes.gradients[:, None] * U)
+        hessians = members @ np.einsum("e,ep,eq->epq", changes.weights, U, U).reshape(len(U), rank**2)
+
+        def steps(sets: sp.csr_array) -> Array:
+            matrices = np.eye(rank) + (sets @ hessians).reshape(-1, rank, rank)
+            return -solve_batch(matrices, sets @ gradients) @ self.basis.T
+
+        return steps
+
 
 def equal_sized(sizes: Array) -> Iterator[tuple[Array, Array]]:
     """For groups of these sizes laid end to end, yield B groups of size k and their places, shape (B, k)."""
@@ -195,11 +209,11 @@ def equal_sized(sizes: Array) -> Iterator[tuple[Array, Array]]:
             yield part, first[part, None] + np.arange(size)
 
 
-def solve_batch(matrices: Array, vectors: Array) -> Array:
+def solve_batch(matrices: Array, vectors: Array, least_pivot: float = _LEAST_PIVOT) -> Array:
     """Solve B small systems near I by elimination, each step across the batch; NaN after a small pivot."""
     system = np.ascontiguousarray(np.concatenate([matrices, vectors[..., None]], axis=2).transpose(1, 2, 0))
     for k in range(len(system)):
-        system[k, k + 1 :] /= np.where(system[k, k] > _LEAST_PIVOT, system[k, k], np.nan)
+        system[k, k + 1 :] /= np.where(system[k, k] > least_pivot, system[k, k], np.nan)
         system[k + 1 :, k + 1 :] -= system[k + 1 :, k, None] * system[k, k + 1 :]
     for k in range(len(system) - 1, 0, -1):
         system[:k, -1] -= system[:k, k] * system[k, -1]

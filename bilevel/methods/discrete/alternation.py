@@ -10,13 +10,14 @@ from bilevel.errors import InputError, MethodError, SolverError
 from bilevel.expressions.regions import Box
 from bilevel.methods.base import Run
 from bilevel.methods.discrete.edits import descend
-from bilevel.methods.discrete.gates import continuous_variables, given_integers
-from bilevel.methods.discrete.search import Search
-from bilevel.methods.discrete.switches import Switches
+from bilevel.methods.discrete.rounding import nearest
+from bilevel.methods.discrete.search import ExchangeSearch
 from bilevel.methods.discrete.trials import Trials
 from bilevel.methods.local import scp
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
+from bilevel.modelling.switches.links import continuous_variables, given_integers
+from bilevel.modelling.switches.switches import Switches
 
 #: The most turns, and the share of the objective that a turn must gain for another to follow.
 _TURNS, _WORTHWHILE = 8, 1e-6
@@ -36,14 +37,14 @@ def alternate(form: Form, run: Run, max_refits: int | None) -> None:
     """Search from the rounded relaxation. Points are scored after rounding; the best is `run.best`."""
     relaxed = relaxed_point(form, run)
     switches = _switches_at(form, into_region(form, relaxed))
-    point = switches.point(switches.nearest(relaxed))
+    point = switches.point(nearest(switches, relaxed, run.seconds_left))
     for _ in range(_TURNS):
         before = run.best_value
         if continuous_variables(form):
             with suppress(InputError, SolverError):
                 point = descend(given_integers(form, point), run, point)
         trials = Trials(_switches_at(form, point), run)
-        search = Search(trials, max_refits, share=1 / 4)
+        search = ExchangeSearch(trials, max_refits, share=1 / 4)
         search.begin()
         search.improve(lambda: False)
         last = trials.best or search.nearest

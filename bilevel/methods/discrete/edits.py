@@ -8,13 +8,13 @@ from scipy.optimize import nnls
 from bilevel.arrays import Array, Point, flatten
 from bilevel.methods.base import Run
 from bilevel.methods.discrete.enumeration import subsets
-from bilevel.methods.discrete.gates import Gates, continuous_variables, given_integers
-from bilevel.methods.discrete.switches import Switches, least_sums
 from bilevel.methods.discrete.trials import Trial, Trials
 from bilevel.methods.local import scp
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region
+from bilevel.modelling.switches.links import LinkedEntries, continuous_variables, given_integers
+from bilevel.modelling.switches.switches import Switches
 
 #: The tolerance and the most steps of a continuous solve, while searching and at the end.
 _ROUGH, _FINE = (1e-4, 40), (1e-10, 1000)
@@ -34,12 +34,12 @@ class EditTrials(Trials):
     is_exhaustive = False
 
     def __init__(self, switches: Switches, run: Run) -> None:
-        self.gates = Gates(switches)
+        self.linked = LinkedEntries(switches)
         free = set(continuous_variables(switches.form))
         super().__init__(
             switches, run, [c for c in switches.other_limits if not free.isdisjoint(c.variables())]
         )
-        self.is_origin_exact = all(pinned.all() for pinned in self.gates.pinned.values())
+        self.is_origin_exact = all(pinned.all() for pinned in self.linked.pinned.values())
         if not self.is_origin_exact:
             self.origin = self.fit(np.zeros(switches.count, dtype=bool)) or self.origin
 
@@ -62,8 +62,8 @@ class EditTrials(Trials):
         rng, centre = np.random.default_rng(self.run.seed), self.switches.centre
         for _ in range(restarts):
             if self.best is not None and not self.run.expired:
-                moves = self.gates.best_moves(
-                    {v: rng.standard_normal(v.shape) for v in self.gates.variables}, with_effort=False
+                moves = self.linked.best_moves(
+                    {v: rng.standard_normal(v.shape) for v in self.linked.variables}, with_effort=False
                 )[0]
                 self._guarded(
                     self._solve, self.best.on, {v: centre[v] + move for v, move in moves.items()}, _ROUGH
@@ -72,10 +72,10 @@ class EditTrials(Trials):
             self.refine(self.best.on, self.best.point)
 
     def _solve(self, on: Array, start: Point, precision: tuple[float, int]) -> Trial | None:
-        switches, variables = self.switches, self.gates.variables
+        switches, variables = self.switches, self.linked.variables
         point = switches.point(on) | {v: start[v] for v in variables if v in start}
-        point = self.gates.snapped(descend(given_integers(self.form, point), self.run, point, precision), on)
-        needed = on & (self.gates.needed(point) | ~self.gates.is_gate | (switches.costs < 0))
+        point = self.linked.snapped(descend(given_integers(self.form, point), self.run, point, precision), on)
+        needed = on & (self.linked.needed(point) | ~self.linked.is_linked | (switches.costs < 0))
         if (needed != on).any() and switches.allows(needed):
             # The first of two ties stands, so a row is reported only if it has changed.
             self._judge(
@@ -84,8 +84,8 @@ class EditTrials(Trials):
         return self._judge(on, Responses(self.form, point))
 
     def effects(self, trial: Trial, weights: Array, variant: int) -> Array:
-        """Add what each gate could gain with its entries at their best, for the goals or the Lagrangian."""
-        gates, responses = self.gates, self.smoothed(trial.point, trial.responses, variant)
+        """Add what each switch could gain with its entries at their best, for the goals or the Lagrangian."""
+        linked, responses = self.linked, self.smoothed(trial.point, trial.responses, variant)
         gradients = {
             k: responses.total_gradient(block, unit) for k, block, unit in self.outputs.watched(trial.outputs)
         }
@@ -97,7 +97,7 @@ class EditTrials(Trials):
             effects = np.outer(effects @ weights, np.eye(1, len(weights)))
         combined = {
             v: sum((weights[k] * g[v] for k, g in gradients.items()), np.zeros(v.shape))
-            for v in gates.variables
+            for v in linked.variables
         }
         if weights[0] and 0 in gradients:
             for penalty in (
@@ -106,16 +106,16 @@ class EditTrials(Trials):
                 change = trial.point[penalty.variable] - penalty.centre
                 slope = penalty.weights * (2 * change if penalty.kind == "squared" else np.sign(change))
                 combined[penalty.variable] = combined[penalty.variable] - slope
-            effects[:, 0] += gates.best_moves(combined, with_effort=True)[1]
+            effects[:, 0] += linked.best_moves(combined, with_effort=True)[1]
         else:
-            moves = gates.best_moves(combined, with_effort=False)[0]
+            moves = linked.best_moves(combined, with_effort=False)[0]
             for k, gradient in gradients.items():
-                effects[:, k] += gates.by_switch({v: gradient[v] * move for v, move in moves.items()})
+                effects[:, k] += linked.by_switch({v: gradient[v] * move for v, move in moves.items()})
         return effects * np.where(trial.on, -1.0, 1.0)[:, None]
 
     def _multipliers(self, trial: Trial, gradients: dict[int, Point]) -> Array:
         """Return (1, λ) that best makes the Lagrangian stationary in the free entries that have moved."""
-        weights, variables = np.eye(1, len(trial.outputs))[0], self.gates.variables
+        weights, variables = np.eye(1, len(trial.outputs))[0], self.linked.variables
         if not (tight := [k for k in gradients if k and trial.outputs[k] > -1e-4]):
             return weights
         boxes, point = given_integers(self.form, trial.point).region.boxes, trial.point
@@ -137,13 +137,12 @@ class EditTrials(Trials):
         If the sets are few, each is also solved from the opposite edits: a slope shows only one side.
         """
         switches = self.switches
-        cheapest = least_sums(switches.costs)
-        sizes = np.flatnonzero(switches.possible_sizes & (cheapest + self.outputs.floor < self.value))
+        sizes = np.flatnonzero(switches.least_values(self.outputs.floor) < self.value)
         size = int(sizes.max(initial=0))
         if not (size and min(size, switches.count - size) < 20 and comb(switches.count, size) <= most):
             return
         sets = next(subsets(switches.count, size, most))
         for on in filter(switches.allows, map(switches.indicator, sets)):
             if not self.run.expired and (trial := self.fit(on)) and 2 * len(sets) <= most:
-                opposite = {v: 2 * switches.centre[v] - trial.point[v] for v in self.gates.variables}
+                opposite = {v: 2 * switches.centre[v] - trial.point[v] for v in self.linked.variables}
                 self._guarded(self._solve, on, opposite, _ROUGH)

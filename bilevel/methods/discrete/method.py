@@ -1,35 +1,39 @@
 """The method "discrete": find which kind of integer leader this is, and solve it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array
+from bilevel.bounds import Certificate
+from bilevel.bounds.rows.certificate import as_certificate
+from bilevel.bounds.rows.floors import floors
+from bilevel.bounds.rows.switched import row_problem
 from bilevel.errors import MethodError
-from bilevel.followers.learners import Learner
+from bilevel.followers.learners import as_learner
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.discrete.alternation import alternate, relaxed_point
-from bilevel.methods.discrete.corners import Corners
 from bilevel.methods.discrete.edits import EditTrials
-from bilevel.methods.discrete.gates import continuous_variables, links
-from bilevel.methods.discrete.mip import is_convex
-from bilevel.methods.discrete.origin import origin_switches
-from bilevel.methods.discrete.proofs import Proof
-from bilevel.methods.discrete.search import Search
-from bilevel.methods.discrete.switches import Switches
+from bilevel.methods.discrete.enumeration import enumerate_sets
+from bilevel.methods.discrete.mip import is_convex, solve_program
+from bilevel.methods.discrete.rounding import nearest
+from bilevel.methods.discrete.search import ExchangeSearch
 from bilevel.methods.discrete.trials import Trials
+from bilevel.methods.discrete.vertices import RangeEnds
 from bilevel.methods.exact import global_
 from bilevel.modelling.form import Form
+from bilevel.modelling.switches.links import continuous_variables, links
+from bilevel.modelling.switches.origin import origin_switches
+from bilevel.modelling.switches.switches import Switches
 from bilevel.result import Status
 
+#: The pairs of rows that the bound looks at before the search, where it serves to stop early.
+_EARLY_PAIRS = 1e6
 #: Up to this many integer entries, each choice gets its own continuous solve even if no limit links the two.
 _FEW = 16
 
 
 @dataclass(frozen=True)
-class Options:
+class DiscreteOptions:
     """The options of "discrete". Both count work, not seconds, so an answer is the same on every machine.
 
     Attributes:
@@ -49,19 +53,6 @@ class Options:
                 raise MethodError(f"{name} is {value!r}. Give a whole number from 0 up, or None.")
 
 
-@dataclass(frozen=True, eq=False)
-class Certificate:
-    """What "discrete" hands over as `Result.certificate`.
-
-    Attributes:
-        order: For each integer variable, the flat indices of the changed entries, the weightiest first.
-        proof: What `Result.bound`, or the status "infeasible", rests on; None if nothing is proved.
-    """
-
-    order: Mapping[cp.Variable, Array]
-    proof: str | None
-
-
 def obstacle(form: Form) -> str | None:
     """Say why the method does not apply."""
     if not form.integers:
@@ -78,7 +69,7 @@ def reservation(form: Form) -> str | None:
     return None
 
 
-def solve(form: Form, run: Run, options: Options) -> Proposal:
+def solve(form: Form, run: Run, options: DiscreteOptions) -> Proposal:
     """Search, and prove what can be proved."""
     continuous = continuous_variables(form)
     if (
@@ -91,72 +82,88 @@ def solve(form: Form, run: Run, options: Options) -> Proposal:
             return _solve_edits(switches, run, options)
     alternate(form, run, options.max_refits)
     status = Status.FEASIBLE if run.best else Status.NOT_FOUND
-    return Proposal(status, run.best, certificate=Certificate({}, None))
+    return Proposal(status, run.best, certificate=Certificate("discrete", None, sense=form.sense))
 
 
-def _solve_switches(switches: Switches, run: Run, options: Options) -> Proposal:
+def _solve_switches(switches: Switches, run: Run, options: DiscreteOptions) -> Proposal:
     """Run the cheap steps first, and stop as soon as the bound meets the best choice."""
     trials = Trials(switches, run)
-    search, proof = Search(trials, options.max_refits), Proof(trials)
-    proof.by_cells()
-    if not proof.is_closed():
+    search = ExchangeSearch(trials, options.max_refits)
+    _bound_rows(trials)
+    if not trials.is_closed():
         starts = [run.start] if run.has_own_start else []
         if _has_integer_features(switches.form) and trials.takes_fractions:
             starts.append(relaxed_point(switches.form, run))
-        search.begin(*(switches.nearest(start) for start in starts))
-    proof.by_leverage(paired=False)
-    proof.by_enumeration(options.max_subsets, effort=0.1)
-    proof.by_program(relaxed=True)
-    proof.by_program(relaxed=False)
-    search.improve(proof.is_closed)
-    proof.by_leverage(paired=True)
-    proof.by_enumeration(options.max_subsets)
-    return _proposal(search, proof)
+        search.begin(*(nearest(switches, start, run.seconds_left) for start in starts))
+    enumerate_sets(trials, options.max_subsets, effort=0.1)
+    solve_program(trials, relaxed=True)
+    solve_program(trials, relaxed=False)
+    search.improve(trials.is_closed)
+    enumerate_sets(trials, options.max_subsets)
+    return _proposal(search)
 
 
-def _solve_edits(switches: Switches, run: Run, options: Options) -> Proposal:
+def _bound_rows(trials: Trials) -> None:
+    """Take in the bound on changed rows, and refit the sets that it knows to be the best."""
+    switches, rows, origin = trials.switches, trials.rows, trials.origin
+    if rows is None or origin is None or trials.is_closed():
+        return
+    problem = row_problem(switches, rows, trials.outputs, origin.responses, trials.value, _EARLY_PAIRS)
+    found = floors(problem, rows.X, rows.base.data.y, lambda: trials.run.expired)
+    trials.bounds.raise_to(found.values, as_certificate(problem, found))
+    for chosen in found.sets:
+        trials.fit(switches.indicator(chosen))
+
+
+def _solve_edits(switches: Switches, run: Run, options: DiscreteOptions) -> Proposal:
     """Search over the switches, with a continuous solve for each choice."""
     trials = EditTrials(switches, run)
-    search, proof = Search(trials, options.max_refits), Proof(trials)
+    search = ExchangeSearch(trials, options.max_refits)
     if run.has_own_start:
-        trials.refine(trials.gates.needed(run.start) | switches.choice(run.start), run.start)
-    if (corners := Corners.read(trials)) is not None:
-        proof.by_corners(corners, options.max_subsets)
+        trials.refine(trials.linked.needed(run.start) | switches.choice(run.start), run.start)
+    if (ends := RangeEnds.read(trials)) is not None:
+        ends.solve(options.max_subsets)
     # A relaxation is scaled by the best attack so far, and often closes the gap before any search.
     is_early = trials.best is not None and trials.best is not trials.origin
     if is_early:
-        proof.by_program(relaxed=True)
-    if not proof.is_closed():
+        solve_program(trials, relaxed=True)
+    if not trials.is_closed():
         search.begin()
-    if not trials.gates.is_gate.any() and not run.expired:
-        trials.refine(switches.nearest(relaxed := relaxed_point(switches.form, run)), relaxed)
-    if is_convex(trials) and not proof.is_closed():
+    if not trials.linked.is_linked.any() and not run.expired:
+        trials.refine(
+            nearest(switches, relaxed := relaxed_point(switches.form, run), run.seconds_left), relaxed
+        )
+    if is_convex(trials) and not trials.is_closed():
         trials.polish(restarts=0)
         if not is_early:
-            proof.by_program(relaxed=True)
-        proof.by_program(relaxed=False)
-    search.improve(proof.is_closed)
-    if not proof.is_closed():
+            solve_program(trials, relaxed=True)
+        solve_program(trials, relaxed=False)
+    search.improve(trials.is_closed)
+    if not trials.is_closed():
         trials.sweep(2 * search.max_refits if options.max_subsets is None else options.max_subsets)
         trials.polish(restarts=0 if is_convex(trials) else search.max_refits // 8)
-    return _proposal(search, proof)
+    return _proposal(search)
 
 
 def _has_integer_features(form: Form) -> bool:
-    """Whether some integer variable is more than a label, a weight or a gate."""
-    inputs = [f.X.variables if isinstance(f, Learner) else f.inputs for f in form.followers]
+    """Whether some integer variable is more than a label, a weight or the boolean of a link."""
+    inputs = [learner.X.variables if (learner := as_learner(f)) else f.inputs for f in form.followers]
     return any(variable in form.integers for variables in inputs for variable in variables)
 
 
-def _proposal(search: Search, proof: Proof) -> Proposal:
-    best, bound = search.trials.best, proof.bound
-    reason = proof.reason if bound > -np.inf else None
-    certificate = Certificate(search.switches.locate(search.order(best)) if best else {}, reason)
-    if bound == np.inf:
-        return Proposal(Status.INFEASIBLE, notes=(f"This is proved by {reason}.",), certificate=certificate)
-    notes = (f"The bound rests on {reason}.",) if reason else ()
+def _proposal(search: ExchangeSearch) -> Proposal:
+    trials, best = search.trials, search.trials.best
+    order = search.switches.locate(search.order(best)) if best else {}
+    certificate = replace(trials.bounds.certificate(trials.value), order=order)
+    if certificate.bound == np.inf:
+        return Proposal(
+            Status.INFEASIBLE, notes=(f"This is proved by {certificate.proof}.",), certificate=certificate
+        )
     status = Status.FEASIBLE if best else Status.NOT_FOUND
-    return Proposal(status, best.point if best else None, bound, notes=notes, certificate=certificate)
+    bound, resolution = certificate.bound, trials.outputs.resolution
+    bound = min(bound, 0.0) if bound <= resolution else bound
+    point = best.point if best else None
+    return Proposal(status, point, bound, certificate=certificate, resolution=resolution)
 
 
 METHOD = Method(
@@ -164,7 +171,7 @@ METHOD = Method(
     summary="relax, round, refit and exchange; with a bound where one is proved",
     obstacle=obstacle,
     solve=solve,
-    options=Options,
+    options=DiscreteOptions,
     reservation=reservation,
     takes_start=True,
 )

@@ -1,4 +1,4 @@
-"""The search for a good choice: grow greedily, then trim, exchange, relax and round, and shake."""
+"""The search for a good choice: grow greedily, then trim, exchange, relax and round, and perturb."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -8,32 +8,33 @@ import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import InputError, SolverError
-from bilevel.methods.discrete.predictions import Prediction, toggled_models
+from bilevel.methods.discrete.plans import Criterion, Plan
+from bilevel.methods.discrete.prediction import PredictorBuilder, toggled_models
+from bilevel.methods.discrete.rounding import select
 from bilevel.methods.discrete.trials import Trial, Trials, is_better
-from bilevel.methods.discrete.walks import Aim, Walk
 
-#: The switches that a guide follows, and the most toggles that are planned on it one after another.
-_POOL, _LONGEST_WALK = 1024, 1024
-#: The most planned moves that are refitted before the guide is believed to have no better one.
+#: The switches that a predictor follows, and the most toggles that are planned on it one after another.
+_POOL, _LONGEST_PLAN = 1024, 1024
+#: The most planned moves that are refitted before the predictor is believed to have no better one.
 _WIDTH = 8
-#: How many exchanges in a row are planned on an exact guide, and on an approximate one.
+#: How many exchanges in a row are planned on an exact predictor, and on an approximate one.
 _LONGEST_RUN, _RUNS = 100, (64, 16, 4)
-#: Greedy steps that may pass without gain, steps of the relaxation, and shakes that may pass without gain.
-_PATIENCE, _RELAXATION_STEPS, _SHAKES = 8, 10, 12
+#: Greedy steps without gain, steps of the relaxation, and perturbations without gain.
+_PATIENCE, _RELAXATION_STEPS, _PERTURBATIONS = 8, 10, 12
 
 
-class Search:
-    """Lowers `trials.value` within a number of refits. Moves are planned on a guide and judged by a refit."""
+class ExchangeSearch:
+    """Lowers `trials.value` within a number of refits. Moves are predicted, then judged by a refit."""
 
     def __init__(self, trials: Trials, max_refits: int | None, share: float = 1.0) -> None:
         self.trials, self.switches = trials, trials.switches
         self.max_refits = int(share * (trials.default_refits if max_refits is None else max_refits))
         self._rng = np.random.default_rng(trials.run.seed)
-        self._is_exact = trials.has_exact_guide
+        self._is_exact = trials.has_exact_predictor
         outputs = trials.outputs
         self._pool = _POOL if outputs.is_affine else int(np.clip(5e4 // outputs.work, 64, _POOL))
         self._variant = 0
-        self._scores: dict[tuple[bytes, Aim], float] = {}
+        self._scores: dict[tuple[bytes, Criterion], float] = {}
         #: The trial that came nearest to the goals, while none has met them.
         self.nearest: Trial | None = None
 
@@ -41,37 +42,43 @@ class Search:
     def _left(self) -> int:
         return 0 if self.trials.run.expired else self.max_refits - self.trials.refits
 
-    def _aim(self) -> Aim:
+    def _criterion(self) -> Criterion:
         """First meet the goals; then lower the objective, or where that is a price, meet them for less."""
         best, costs = self.trials.best, self.switches.costs
         if best is None:
-            return Aim(np.inf)
+            return Criterion(np.inf)
         if self.trials.outputs.has_risk or len(best.outputs) == 1 or (costs < 0).any():
-            return Aim(None)
-        return Aim.below(best.cost)
+            return Criterion(None)
+        return Criterion.below(best.cost)
 
-    def _walk(self, here: Trial, aim: Aim, steps: int = 0, *, first_order: bool = False) -> Walk:
-        weights, size = aim.weights(here.outputs), max(self._pool, min(8 * steps, 8 * self._pool), 2 * steps)
-        guide = Prediction(self.trials, here, weights, size, first_order, self._variant).guide()
-        return Walk.start(self.switches, here, guide, aim)
+    def _plan(self, here: Trial, criterion: Criterion, steps: int = 0, *, first_order: bool = False) -> Plan:
+        weights, size = (
+            criterion.weights(here.outputs),
+            max(self._pool, min(8 * steps, 8 * self._pool), 2 * steps),
+        )
+        predictor = PredictorBuilder(self.trials, here, weights, size, first_order, self._variant).build()
+        return Plan.start(self.switches, here, predictor, criterion)
+
+    def _select(self, scores: Array, cap: float = np.inf) -> Array | None:
+        return select(self.switches, scores, self.trials.run.seconds_left, cap)
 
     def _fit(self, on: Array, near: Trial | None) -> Trial | None:
-        trial, reach = self.trials.fit(on, near), Aim(np.inf)
+        trial, reach = self.trials.fit(on, near), Criterion(np.inf)
         if self.trials.best is None and reach.of(trial) < reach.of(self.nearest):
             self.nearest = trial
         return trial
 
-    def _first_better(self, choices: Iterable[Array], here: Trial, aim: Aim) -> Trial | None:
+    def _first_better(self, choices: Iterable[Array], here: Trial, criterion: Criterion) -> Trial | None:
         """Refit the choices in turn until one beats `here`. What is known not to is passed over."""
         for on in choices:
-            key = np.packbits(on).tobytes(), aim
+            key = np.packbits(on).tobytes(), criterion
             if (
                 self._left > 0
-                and is_better(self._scores.get(key, -1e300), aim.of(here))
+                and is_better(self._scores.get(key, -1e300), criterion.of(here))
                 and (on != here.on).any()
             ):
-                self._scores[key] = aim.of(trial := self._fit(on, here))
-                if is_better(aim.of(trial), aim.of(here)):
+                self._scores[key] = criterion.of(trial := self._fit(on, here))
+                if is_better(criterion.of(trial), criterion.of(here)):
                     return trial
         return None
 
@@ -82,80 +89,83 @@ class Search:
         if origin is None or not origin.is_allowed:
             scores = np.ones(self.switches.count)
             if origin is not None and (trials.outputs.has_risk or len(origin.outputs) > 1):
-                aim = Aim(None if origin.outputs[1:].max(initial=0) <= 0 else np.inf)
-                weights = aim.weights(origin.outputs)
+                criterion = Criterion(None if origin.outputs[1:].max(initial=0) <= 0 else np.inf)
+                weights = criterion.weights(origin.outputs)
                 scores = (
-                    trials.effects(origin, weights, 0) @ weights + (aim.cap is None) * self.switches.costs
+                    trials.effects(origin, weights, 0) @ weights
+                    + (criterion.cap is None) * self.switches.costs
                 )
             self.nearest = None
-            origin = None if (on := self.switches.select(scores)) is None else self._fit(on, origin)
+            origin = None if (on := self._select(scores)) is None else self._fit(on, origin)
         for on in starts:
             self._fit(on, origin)
         if origin is None:
             return
-        has_two_orders = trials.table is not None or toggled_models(trials, origin) is not None
+        has_two_orders = trials.rows is not None or toggled_models(trials, origin) is not None
         for first_order in (False, True)[: 1 + has_two_orders]:
             here = origin
             if not here.is_feasible:
-                here = self._grow(here, Aim(np.inf), first_order)
-            if here.is_feasible and self._aim().cap is None:
-                self._grow(here, Aim(None), first_order)
+                here = self._grow(here, Criterion(np.inf), first_order)
+            if here.is_feasible and self._criterion().cap is None:
+                self._grow(here, Criterion(None), first_order)
 
-    def _grow(self, here: Trial, aim: Aim, first_order: bool) -> Trial:
+    def _grow(self, here: Trial, criterion: Criterion, first_order: bool) -> Trial:
         """Add the best switch and refit, again and again; several at a time if there are too few refits."""
         barred, best, idle = np.zeros(self.switches.count, dtype=bool), here, 0
         # Each of the two greedy orders may take two fifths of the refits that are left.
         end, steps = self.trials.refits + max(self._left * 2 // 5, 1), 0
-        while self._left > 0 and idle < _PATIENCE and not (aim.cap and here.is_feasible):
-            walk = self._walk(here, aim, steps, first_order=first_order)
-            rounds, need = max(end - self.trials.refits, 1), self._need(walk, here)
+        while self._left > 0 and idle < _PATIENCE and not (criterion.cap and here.is_feasible):
+            plan = self._plan(here, criterion, steps, first_order=first_order)
+            rounds, need = max(end - self.trials.refits, 1), self._need(plan, here)
             steps = max(-(-need // rounds), _POOL // 8 if self._is_exact else 1)
             width = 1 if self._is_exact or first_order else int(np.clip(rounds // (2 * need), 1, _WIDTH // 2))
-            shut = barred[walk.guide.pool]
-            firsts = walk.additions(width, shut, first_order=first_order)
+            shut = barred[plan.predictor.pool]
+            firsts = plan.additions(width, shut, first_order=first_order)
             if not firsts.size:
                 break
-            if steps > _LONGEST_WALK:
-                walks = [self._leap(walk, steps, barred)]
+            if steps > _LONGEST_PLAN:
+                plans = [self._add_many(plan, steps, barred)]
             else:
-                walks = [walk.toggled(j).grown(steps - 1, shut, first_order=first_order) for j in firsts]
-            if reached := [trial for walk in walks if (trial := self._follow(walk, here, barred))]:
-                here = min(reached, key=partial(self._gain_per_price, aim, here))
-            best, idle = (here, 0) if is_better(aim.of(here), aim.of(best)) else (best, idle + 1)
-            if aim.of(here) == np.inf:
+                plans = [plan.toggled(j).grown(steps - 1, shut, first_order=first_order) for j in firsts]
+            if reached := [trial for plan in plans if (trial := self._follow(plan, here, barred))]:
+                here = min(reached, key=partial(self._gain_per_price, criterion, here))
+            best, idle = (here, 0) if is_better(criterion.of(here), criterion.of(best)) else (best, idle + 1)
+            if criterion.of(here) == np.inf:
                 here = best
         return best
 
-    def _gain_per_price(self, aim: Aim, before: Trial, after: Trial) -> float:
-        return (aim.of(after) - aim.of(before)) / float(self.switches.prices @ (after.on & ~before.on))
+    def _gain_per_price(self, criterion: Criterion, before: Trial, after: Trial) -> float:
+        return (criterion.of(after) - criterion.of(before)) / float(
+            self.switches.prices @ (after.on & ~before.on)
+        )
 
-    def _need(self, walk: Walk, here: Trial) -> int:
+    def _need(self, plan: Plan, here: Trial) -> int:
         """Estimate how many more switches will be turned on."""
-        gains = np.sort(np.minimum(walk.gains() * walk.prices, 0)[walk.sign > 0])
-        need = float(np.count_nonzero(gains) * self.switches.count / len(walk.sign))
-        if walk.aim.cap is not None and gains.any():
+        gains = np.sort(np.minimum(plan.gains() * plan.prices, 0)[plan.sign > 0])
+        need = float(np.count_nonzero(gains) * self.switches.count / len(plan.sign))
+        if plan.criterion.cap is not None and gains.any():
             reached = np.cumsum(-gains)
-            enough = int(np.searchsorted(reached, walk.score)) + 1
-            need = enough if enough <= len(gains) else min(need, len(gains) * walk.score / reached[-1])
+            enough = int(np.searchsorted(reached, plan.score)) + 1
+            need = enough if enough <= len(gains) else min(need, len(gains) * plan.score / reached[-1])
         most = np.flatnonzero(self.switches.possible_sizes).max(initial=0) - np.count_nonzero(here.on)
         return max(int(min(need, most)), 1)
 
-    def _leap(self, walk: Walk, steps: int, barred: Array) -> Walk:
+    def _add_many(self, plan: Plan, steps: int, barred: Array) -> Plan:
         """Plan very many additions at once, from their separate effects."""
-        order = walk.additions(steps, barred[walk.guide.pool])
-        drop = np.cumsum((walk.gains() * walk.prices)[order])
-        unmet = np.count_nonzero(walk.score + drop > 0) if walk.aim.cap else steps
+        order = plan.additions(steps, barred[plan.predictor.pool])
+        drop = np.cumsum((plan.gains() * plan.prices)[order])
+        unmet = np.count_nonzero(plan.score + drop > 0) if plan.criterion.cap else steps
         order = order[: 1 + min(int(np.argmin(drop)), unmet)]
-        return replace(walk, moves=tuple(order))
+        return replace(plan, moves=tuple(order))
 
-    def _follow(self, walk: Walk, here: Trial, barred: Array) -> Trial | None:
-        """Refit where the walk ends. If that does not count, try its first half, or at last bar a switch."""
-        length = len(walk.moves)
-        while not self.switches.allows(walk.choice(here.on, length)) and length > 1:
+    def _follow(self, plan: Plan, here: Trial, barred: Array) -> Trial | None:
+        """Refit where the plan ends. If that does not count, try its first half, or at last bar a switch."""
+        length = len(plan.moves)
+        while not self.switches.allows(plan.choice(here.on, length)) and length > 1:
             length = length * 15 // 16
-        while walk.aim.of(trial := self._fit(walk.choice(here.on, length), here)) == np.inf:
+        while plan.criterion.of(trial := self._fit(plan.choice(here.on, length), here)) == np.inf:
             if length == 1 or self._left <= 0:
-                barred[walk.guide.pool[walk.moves[0]]] = True
+                barred[plan.predictor.pool[plan.moves[0]]] = True
                 return None
             length //= 2
         return trial
@@ -164,72 +174,74 @@ class Search:
         """Go on from the best choice until `is_done()`, the refits run out, or no tactic helps any more."""
         trials = self.trials
         while self._left > 0 and not is_done() and (anchor := trials.best or self.nearest):
-            aim, best = self._aim(), trials.best
-            here = anchor if aim.of(anchor) < np.inf else self._trim(anchor, aim)
+            criterion, best = self._criterion(), trials.best
+            here = anchor if criterion.of(anchor) < np.inf else self._trim(anchor, criterion)
             for tactic in self._tactics():
-                if self._left <= 0 or (aim.cap is not None and trials.best is not best):
+                if self._left <= 0 or (criterion.cap is not None and trials.best is not best):
                     break
-                found = tactic(here or anchor, aim)
-                if found is not None and not (aim.cap is not None and found.is_feasible):
-                    found = self._exchange(found, aim)
-                if is_better(aim.of(found), aim.of(here)):
+                found = tactic(here or anchor, criterion)
+                if found is not None and not (criterion.cap is not None and found.is_feasible):
+                    found = self._exchange(found, criterion)
+                if is_better(criterion.of(found), criterion.of(here)):
                     here = found
                 if is_done():
                     return
-            if trials.best is best or aim.cap is None:
+            if trials.best is best or criterion.cap is None:
                 return
 
-    def _tactics(self) -> Iterator[Callable[[Trial, Aim], Trial | None]]:
-        yield lambda here, aim: here
+    def _tactics(self) -> Iterator[Callable[[Trial, Criterion], Trial | None]]:
+        yield lambda here, criterion: here
         if self.trials.takes_fractions:
             yield self._relax
-        idle = shakes = 0
-        while idle < _SHAKES:
+        idle = perturbations = 0
+        while idle < _PERTURBATIONS:
             before, self._variant = self.trials.value, self._variant + 1
-            yield partial(self._shake, shakes)
-            idle, shakes = (0 if self.trials.value < before else idle + 1), shakes + 1
+            yield partial(self._perturb, perturbations)
+            idle, perturbations = (0 if self.trials.value < before else idle + 1), perturbations + 1
 
-    def _trim(self, here: Trial, aim: Aim) -> Trial | None:
+    def _trim(self, here: Trial, criterion: Criterion) -> Trial | None:
         """Turn off the least useful until the choice is cheaper, and further while the goals hold."""
-        walk = self._walk(here, aim).trimmed()
-        fewest = len(walk.moves)
-        while walk.score <= 0:
-            cheaper = replace(walk, aim=Aim.below(walk.cost)).trimmed()
+        plan = self._plan(here, criterion).trimmed()
+        fewest = len(plan.moves)
+        while plan.score <= 0:
+            cheaper = replace(plan, criterion=Criterion.below(plan.cost)).trimmed()
             if cheaper.score > 0:
                 break
-            walk = cheaper
-        length = len(walk.moves)
+            plan = cheaper
+        length = len(plan.moves)
         while length > fewest and self._left > 1:
-            if (trial := self._fit(walk.choice(here.on, length), here)) and trial.is_feasible:
+            if (trial := self._fit(plan.choice(here.on, length), here)) and trial.is_feasible:
                 return trial
             length //= 2
-        return self._fit(walk.choice(here.on, fewest), here)
+        return self._fit(plan.choice(here.on, fewest), here)
 
-    def _exchange(self, here: Trial, aim: Aim) -> Trial:
+    def _exchange(self, here: Trial, criterion: Criterion) -> Trial:
         """Toggle one switch or swap two while a refit says that it helps."""
         trusted = np.inf
         while self._left > 0:
-            walks = self._guesses(self._walk(here, aim), min(trusted, np.count_nonzero(here.on) / 4))
-            if (better := self._first_better((walk.choice(here.on) for walk in walks), here, aim)) is None:
+            plans = self._guesses(self._plan(here, criterion), min(trusted, np.count_nonzero(here.on) / 4))
+            if (
+                better := self._first_better((plan.choice(here.on) for plan in plans), here, criterion)
+            ) is None:
                 break
-            # The next guide is trusted no further than this one has held.
+            # The next predictor is trusted no further than this one has held.
             here, trusted = better, float(np.count_nonzero(better.on != here.on))
-            if aim.cap is not None and here.is_feasible:
+            if criterion.cap is not None and here.is_feasible:
                 break
         return here
 
-    def _guesses(self, walk: Walk, longest: float) -> Iterator[Walk]:
+    def _guesses(self, plan: Plan, longest: float) -> Iterator[Plan]:
         """Yield runs of up to `longest` exchanges, and then single ones even if they do not look good."""
         if self._is_exact:
-            yield walk.settled(_LONGEST_RUN)
+            yield plan.settled(_LONGEST_RUN)
         else:
-            yield from (walk.settled(steps) for steps in _RUNS if steps <= longest)
-            yield from walk.exchanges(_WIDTH)
+            yield from (plan.settled(steps) for steps in _RUNS if steps <= longest)
+            yield from plan.exchanges(_WIDTH)
 
-    def _relax(self, here: Trial, aim: Aim) -> Trial | None:
+    def _relax(self, here: Trial, criterion: Criterion) -> Trial | None:
         """Take Frank-Wolfe steps on fractional choices from the origin, and round where they end."""
-        trials, switches, cap = self.trials, self.switches, np.inf if aim.cap is None else aim.cap
-        if self._left < 2 * _RELAXATION_STEPS or (aim.cap is None and len(here.outputs) > 1):
+        trials, switches, cap = self.trials, self.switches, np.inf if criterion.cap is None else criterion.cap
+        if self._left < 2 * _RELAXATION_STEPS or (criterion.cap is None and len(here.outputs) > 1):
             return None
         share, responses, vertex = np.zeros(switches.count), here.responses, None
         for step in range(_RELAXATION_STEPS):
@@ -240,49 +252,50 @@ class Search:
                 break
             outputs = trials.outputs.at(responses.point)
             scores = (
-                trials.slopes(responses, outputs) @ aim.weights(outputs) + (aim.cap is None) * switches.costs
+                trials.slopes(responses, outputs) @ criterion.weights(outputs)
+                + (criterion.cap is None) * switches.costs
             )
-            if trials.run.expired or (vertex := switches.select(scores, cap)) is None:
+            if trials.run.expired or (vertex := self._select(scores, cap)) is None:
                 break
             share += 2 / (step + 3) * (vertex - share)
-        rounded = [switches.select(-share * switches.prices, cap), vertex]
-        return min((self._fit(on, here) for on in rounded if on is not None), key=aim.of, default=None)
+        rounded = [self._select(-share * switches.prices, cap), vertex]
+        return min((self._fit(on, here) for on in rounded if on is not None), key=criterion.of, default=None)
 
-    def _shake(self, number: int, here: Trial, aim: Aim) -> Trial | None:
+    def _perturb(self, number: int, here: Trial, criterion: Criterion) -> Trial | None:
         """Swap in switches that look poor alone, as rows that mask each other do, and grow back greedily.
 
         Switches are drawn by rank, so the order of the rows has no say.
         """
-        walk, rng = self._walk(here, aim), self._rng
-        gains = walk.gains()
-        inside, outside = (np.flatnonzero(side & (gains < np.inf)) for side in (walk.sign < 0, walk.sign > 0))
+        plan, rng = self._plan(here, criterion), self._rng
+        gains = plan.gains()
+        inside, outside = (np.flatnonzero(side & (gains < np.inf)) for side in (plan.sign < 0, plan.sign > 0))
         if not outside.size:
             return None
         many = int(rng.integers(1, min(len(inside), 12) + 1)) if inside.size else 0
         barred = np.zeros(len(gains), dtype=bool)
         for j in rng.permutation(inside[np.argsort(gains[inside], kind="stable")][: 3 * many])[:many]:
-            walk, barred[j] = walk.toggled(j), True
-        ranks = gains[outside] if number % 2 else -walk.guide.reach()[outside]
+            plan, barred[j] = plan.toggled(j), True
+        ranks = gains[outside] if number % 2 else -plan.predictor.leverages()[outside]
         seed = outside[np.argsort(ranks, kind="stable")[min(number // 2, len(outside) - 1)]]
-        alike = outside[np.argsort(-walk.guide.likeness(seed)[outside], kind="stable")]
+        alike = outside[np.argsort(-plan.predictor.similarities(seed)[outside], kind="stable")]
         for j in (seed, *alike[alike != seed][: rng.integers(0, max(many, 1))]):
-            if walk.allowed[j] and np.isfinite(walk.ahead[j]).all():
-                walk = walk.toggled(j)
-        walk = walk.trimmed().grown(2 * many + 1, barred)
-        return self._fit((walk.settled(_LONGEST_RUN) if self._is_exact else walk).choice(here.on), here)
+            if plan.allowed[j] and np.isfinite(plan.ahead[j]).all():
+                plan = plan.toggled(j)
+        plan = plan.trimmed().grown(2 * many + 1, barred)
+        return self._fit((plan.settled(_LONGEST_RUN) if self._is_exact else plan).choice(here.on), here)
 
     def order(self, trial: Trial) -> Array:
         """Return the switches that are on in `trial`, in the order that a greedy attacker would take."""
         origin, on = self.trials.origin, np.flatnonzero(trial.on)
         if origin is None or len(on) < 2:
             return on
-        aim = Aim(None if self.trials.outputs.has_risk or len(trial.outputs) == 1 else np.inf)
-        guide = Prediction(self.trials, origin, aim.weights(origin.outputs), only=on).guide()
-        walk = Walk.start(self.switches, origin, guide, aim)
-        for _ in range(min(len(on), _LONGEST_WALK)):
-            gains = np.where(walk.sign > 0, walk.gains(), np.inf)
+        criterion = Criterion(None if self.trials.outputs.has_risk or len(trial.outputs) == 1 else np.inf)
+        predictor = PredictorBuilder(self.trials, origin, criterion.weights(origin.outputs), only=on).build()
+        plan = Plan.start(self.switches, origin, predictor, criterion)
+        for _ in range(min(len(on), _LONGEST_PLAN)):
+            gains = np.where(plan.sign > 0, plan.gains(), np.inf)
             if not np.isfinite(gains).any():
                 break
-            walk = walk.toggled(int(np.argmin(gains)))
-        rest = np.argsort(walk.gains(), kind="stable")
-        return on[[*walk.moves, *rest[walk.sign[rest] > 0]]]
+            plan = plan.toggled(int(np.argmin(gains)))
+        rest = np.argsort(plan.gains(), kind="stable")
+        return on[[*plan.moves, *rest[plan.sign[rest] > 0]]]

@@ -2,30 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, unflatten
+from bilevel.bounds.rows.by_size import BoundsBySize
 from bilevel.errors import DataError, NoResponseError, SolverError
 from bilevel.followers.base import Follower, Response
-from bilevel.followers.learners import OLS, Learner, Ridge
+from bilevel.followers.learners import as_learner
 from bilevel.methods.base import Run
-from bilevel.methods.discrete.outputs import Outputs, shortfall
-from bilevel.methods.discrete.switches import Switches
-from bilevel.methods.discrete.table import Table
 from bilevel.modelling.evaluation import determines_goal, evaluate
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.responses import Responses
+from bilevel.modelling.switches.learner_rows import SwitchedRows, solution_of, switched_learner
+from bilevel.modelling.switches.outputs import Outputs, shortfall
+from bilevel.modelling.switches.switches import Switches
 from bilevel.modelling.violations import violation
 
 #: A goal counts as met within this share of the check's tolerance: a tie does, a near miss does not.
 _STRICTNESS = 1e-3
 #: The same, where the values come from an iterative solver.
 _SOLVER_STRICTNESS = 0.1
-#: The operations that a refit is taken to need if the follower is not a learner.
-_UNKNOWN_WORK = 1.4e6
+#: The operations that a refit is taken to need if the follower is not a learner, and that a call adds.
+_UNKNOWN_WORK, _CALL_WORK = 1.4e6, 1e5
+#: Values that differ by less than this share are a tie.
+_TIE = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +62,7 @@ class Trials:
         best: The best feasible trial so far.
         refits: How many choices have been refitted.
         is_reliable: False once some choice is not accounted for, as when its fit has failed numerically.
-        table: The structure behind the fast paths; None if the problem lacks it.
+        rows: The structure behind the fast paths; None if the problem lacks it.
         work: About the operations of one refit.
     """
 
@@ -71,7 +75,7 @@ class Trials:
         self.switches, self.form, self.run, self.inner_limits = switches, form, run, inner_limits
         self.best: Trial | None = None
         self.origin: Trial | None = None
-        self.table: Table | None = None
+        self.rows: SwitchedRows | None = None
         self.refits, self.work = 0, _UNKNOWN_WORK
         self._is_optimistic = any(follower.is_optimistic for follower in form.followers)
         # The leader's choice among tied responses is exact only where it is a convex problem.
@@ -80,11 +84,28 @@ class Trials:
         clean = self._clean_responses()
         self.outputs = self._read_outputs(clean)
         if clean is not None:
-            if self.outputs.is_of_model and self.is_exhaustive:
-                self.table = Table.read(switches, clean)
+            if self.outputs.is_of_model and self.is_exhaustive and (learner := switched_learner(form)):
+                self.rows = SwitchedRows(learner, solution_of(clean), switches)
             self.origin = self._judge(np.zeros(switches.count, dtype=bool), clean)
             self.work = sum(map(_work, form.followers, clean.parts))
-        self.work += 1e5 + 20 * self.outputs.work
+        self.work += _CALL_WORK + 20 * self.outputs.work
+
+    @cached_property
+    def bounds(self) -> BoundsBySize:
+        """What is proved of the choices that have not been refitted."""
+        bounds = BoundsBySize(self.switches, self.outputs)
+        if self.is_origin_exact and self.is_reliable:
+            bounds.floors[0] = np.inf
+        return bounds
+
+    def open_sizes(self) -> Array:
+        """Return the numbers of switches with which a choice may be better by more than the gap allowed."""
+        allowed = 0.0 if self.best is None else self.run.gap_tolerance / 2 * abs(self.value)
+        return self.bounds.open_sizes(self.value - allowed)
+
+    def is_closed(self) -> bool:
+        """Whether no better choice can exist."""
+        return not self.open_sizes().size
 
     def _clean_responses(self) -> Responses | None:
         """Fit the unchanged data. That must work for a learner, but an `Argmin` may be infeasible there."""
@@ -119,20 +140,19 @@ class Trials:
     @property
     def default_refits(self) -> int:
         """How many refits a search takes at most, unless the user says."""
-        if not all(isinstance(follower, Learner) for follower in self.form.followers):
+        if not all(follower.training_rows for follower in self.form.followers):
             return 400
         return int(np.clip(1.2e9 / self.work, 80, 2000))
 
     @property
-    def has_exact_guide(self) -> bool:
-        """Whether guides stay true through any number of toggles."""
-        table = self.table
-        return table is not None and table.is_least_squares and table.is_one_row_each and table.is_disjoint
+    def has_exact_predictor(self) -> bool:
+        """Whether predictors stay true through any number of toggles."""
+        return self.rows is not None and self.rows.is_quadratic and self.rows.is_one_row_each
 
     @property
     def takes_fractions(self) -> bool:
         """Whether the followers mean something between two choices."""
-        return all(isinstance(f, Learner) or f.is_optimistic for f in self.form.followers)
+        return all(follower.takes_fractions for follower in self.form.followers)
 
     def fit(self, on: Array, near: Trial | None = None) -> Trial | None:
         """Return the trial, or None if there is no fit or the data no longer determine the goal."""
@@ -201,12 +221,13 @@ class Trials:
 
 
 def _work(follower: Follower, response: Response) -> float:
-    if not isinstance(follower, Learner):
+    """Return about the operations of a warm refit."""
+    if (learner := as_learner(follower)) is None:
         return _UNKNOWN_WORK
-    n, p = follower.X.shape[0], len(response.theta)
-    return (1e5 + n * (50 + p * p / 20)) * (1 if isinstance(follower, OLS | Ridge) else 3)
+    n, p = learner.training_rows, len(response.theta)
+    return (_CALL_WORK + n * (50 + p * p / 20)) * (1 if learner.family == "squared" else 3)
 
 
 def is_better(value: float, other: float) -> bool:
     """Whether `value` is lower by more than rounding, so that the first of two ties stands."""
-    return bool(value < other - 1e-11 * abs(value))
+    return bool(value < other - _TIE * abs(value))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bilevel as bl
-from bilevel.methods.discrete.outputs import Outputs
+from bilevel.modelling.switches.outputs import Outputs
 from tests.methods.discrete import oracles
 
 #: Freund and Hopkins (2023), "Towards Practical Robustness Auditing for Linear Regression".

@@ -7,17 +7,20 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.pnorm import Pnorm
 
 from bilevel.arrays import Array, Point
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.regions import Box, read_box, read_relation
 from bilevel.expressions.rewriting import rewrite, substitute, walk
 from bilevel.expressions.values import value_at
-from bilevel.methods.discrete.switches import Switches
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
+from bilevel.modelling.switches.switches import Switches
+
+#: Below this share of the largest change, a solver has not moved an entry: if it is open, and if closed.
+_OPEN_NOISE, _CLOSED_NOISE = 1e-9, 1e-6
+#: A move of this many spreads of the data ends on the boundary of any box or ball.
+_FAR = 1e12
 
 
 def continuous_variables(form: Form) -> list[cp.Variable]:
@@ -50,7 +53,7 @@ def given_integers(form: Form, point: Mapping[cp.Variable, Array]) -> Form:
         objective=substitute(form.objective, whole),
         leaders=leaders,
         limits=tuple(
-            _plainly(substitute(c, whole)) for c in form.limits if not set(c.variables()) <= set(whole)
+            _as_box_or_ball(substitute(c, whole)) for c in form.limits if not set(c.variables()) <= set(whole)
         ),
         goals=tuple(substitute(goal, whole) for goal in form.goals),
         narrowed={v: box for v, box in {**form.narrowed, **held}.items() if v in set(leaders)},
@@ -58,9 +61,9 @@ def given_integers(form: Form, point: Mapping[cp.Variable, Array]) -> Form:
     )
 
 
-def _plainly(limit: cp.Constraint) -> cp.Constraint:
+def _as_box_or_ball(limit: cp.Constraint) -> cp.Constraint:
     """Solve a limit for its one norm or absolute value, so that any spelling reads as a box or a ball."""
-    relation, kinds = read_relation(limit), cp.abs | cp.max | cp.norm_inf | Pnorm | Power
+    relation, kinds = read_relation(limit), cp.abs | cp.max | cp.norm_inf | cp.Pnorm | cp.Power
     size = next((node for node in walk(limit) if isinstance(node, kinds) and node.variables()), None)
     if relation is None or relation.is_equality or size is None:
         return limit
@@ -69,7 +72,7 @@ def _plainly(limit: cp.Constraint) -> cp.Constraint:
     if found is None or found[0] is not room or not np.all((found[1].upper >= 0) & (found[1].upper < np.inf)):
         return limit
     inner, most = size.args[0], np.broadcast_to(found[1].upper, size.shape)
-    if isinstance(size, Power) and size.p.value == 2:
+    if isinstance(size, cp.Power) and size.p.value == 2:
         return (inner if inner.is_nonneg() else cp.abs(inner)) <= np.sqrt(most)
     if isinstance(size, cp.max | cp.norm_inf) and size.axis is not None:
         most = most if size.keepdims else np.expand_dims(most, size.axis)
@@ -82,7 +85,7 @@ def link_levels(form: Form) -> list[cp.Expression]:
     return [relation.expression for link in links(form) if (relation := read_relation(link))]
 
 
-class Gates:
+class LinkedEntries:
     """Which switch opens each continuous entry, and what a switch could gain by opening its entries.
 
     Attributes:
@@ -129,7 +132,7 @@ class Gates:
         return owners
 
     @cached_property
-    def is_gate(self) -> Array:
+    def is_linked(self) -> Array:
         """Whether each switch opens some entry."""
         return self.by_switch({v: np.ones(v.shape) for v in self.variables}) > 0
 
@@ -161,24 +164,24 @@ class Gates:
         centre, point = self.switches.centre, dict(point)
         for variable, owner in self.owners.items():
             change = np.abs(point[variable] - centre[variable])
-            noise = np.where(on[owner], 1e-9, 1e-6) * np.max(change, initial=1e-3)
+            noise = np.where(on[owner], _OPEN_NOISE, _CLOSED_NOISE) * np.max(change)
             is_still = self.by_switch({variable: change > noise}) == 0
             point[variable] = np.where((owner >= 0) & is_still[owner], centre[variable], point[variable])
         return point
 
     def best_moves(self, gradient: Mapping[cp.Variable, Array], *, with_effort: bool) -> tuple[Point, Array]:
-        """Minimise gradient·δ + effort with every gate open. Return δ, and each switch's part of that."""
+        """Minimise gradient·δ + effort with every switch on. Return δ, and each switch's part of that."""
         region, centre, moves, prices = self.open.region, self.switches.centre, {}, {}
         for v in self.variables:
             penalties = [p for p in self.open.effort.penalties if p.variable is v and with_effort]
             square, size = prices[v] = [
                 sum(p.weights for p in penalties if p.kind == kind) for kind in ("squared", "l1")
             ]
-            pull = -np.sign(gradient[v]) * np.maximum(np.abs(gradient[v]) - size, 0)
+            descent = -np.sign(gradient[v]) * np.maximum(np.abs(gradient[v]) - size, 0)
             # With no squared effort, go as far as a box or a ball allows, or else as the data lie apart.
             is_held = region.boxes[v].is_bounded or any(ball.distance.variable is v for ball in region.balls)
-            far = (1e12 if is_held else 1.0) * (np.std(centre[v]) or 1.0) / (np.max(np.abs(pull)) or 1.0)
-            moves[v] = centre[v] + pull * np.where(square > 0, 0.5 / np.maximum(square, 1e-300), far)
+            far = (_FAR if is_held else 1.0) * (np.std(centre[v]) or 1.0) / (np.max(np.abs(descent)) or 1.0)
+            moves[v] = centre[v] + descent * np.where(square > 0, 0.5 / np.maximum(square, 1e-300), far)
         moved = into_region(self.open, centre | moves)
         moves = {v: moved[v] - centre[v] for v in self.variables}
         parts = {

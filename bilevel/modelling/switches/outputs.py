@@ -12,11 +12,13 @@ from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.regions import read_relation
 from bilevel.expressions.rewriting import freeze_parameters, walk
 from bilevel.expressions.values import value_at
-from bilevel.methods.discrete.switches import Switches
+from bilevel.modelling.switches.switches import Switches
 from bilevel.modelling.violations import natural_size, violation
 
 #: The most levels whose derivatives are taken at one point.
 _WATCHED = 8
+#: Two fits to the same data agree to about this share of their scale.
+_FIT_ACCURACY = 1e-9
 
 
 class Outputs:
@@ -30,6 +32,7 @@ class Outputs:
         constraints: The goals and limits over their natural sizes, without slack.
         has_risk: Whether the risk varies at all.
         floor: A lower bound on the risk from the signs of its terms.
+        resolution: A risk this near 0 is 0 but for the accuracy of a fit.
         is_of_model: Whether the outputs depend on the followers' variables alone; `of_models` needs that.
     """
 
@@ -61,6 +64,10 @@ class Outputs:
             )
             self.constraints.append(level == 0 if relation.is_equality else level <= 0)
         self.blocks = [freeze_parameters(block) for block in blocks]
+        held = {**{variable: np.zeros(()) for variable in form.leaders}, **scales}
+        self.resolution = _FIT_ACCURACY * float(
+            np.max(natural_size(self.blocks[0], point, held, otherwise=0.0))
+        )
         self._ends = np.cumsum([block.size for block in self.blocks])
         self.is_of_model = not (self._cones or any(form.involves_leader(block) for block in self.blocks))
         self.is_affine = all(block.is_affine() for block in self.blocks)
@@ -95,6 +102,13 @@ class Outputs:
             block = self.blocks[number]
             unit = np.arange(self._ends[number] - block.size, self._ends[number]) == position
             yield int(position), block, unit.reshape(block.shape).astype(float)
+
+    def tangents(self, point: Mapping[cp.Variable, Array]) -> Iterator[tuple[int, float, Array]]:
+        """Yield each watched output that is convex in θ alone: its position, value and gradient in θ."""
+        values = self.at(point)
+        for position, block, unit in self.watched(values):
+            if block.is_convex() and not self.form.involves_leader(block):
+                yield position, values[position], self.slope(block, unit, point)
 
     def slope(self, block: cp.Expression, unit: Array, point: Mapping[cp.Variable, Array]) -> Array:
         """Return the gradient of one output in the flat θ."""

@@ -1,4 +1,4 @@
-"""Moves that are planned on a guide, between two refits."""
+"""Moves that are planned on a predictor, between two refits."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,23 +8,23 @@ import numpy as np
 import scipy.sparse as sp
 
 from bilevel.arrays import Array
-from bilevel.methods.discrete.guides import Guide
-from bilevel.methods.discrete.outputs import shortfall
-from bilevel.methods.discrete.switches import Switches
+from bilevel.methods.discrete.predictors import TogglePredictor
 from bilevel.methods.discrete.trials import Trial, is_better
+from bilevel.modelling.switches.outputs import shortfall
+from bilevel.modelling.switches.switches import Switches
 
 #: How many switches that are on, and how many that are off, may begin a pair of toggles.
 _PAIR_STARTS = 12, 4
 
 
-class Aim(NamedTuple):
+class Criterion(NamedTuple):
     """What to lower: the goals' shortfall at a cost of at most `cap`; or, with no cap, the objective."""
 
     cap: float | None
 
     @classmethod
-    def below(cls, cost: float) -> "Aim":
-        """Return the aim of meeting the goals for less than `cost`."""
+    def below(cls, cost: float) -> "Criterion":
+        """Return the criterion of meeting the goals for less than `cost`."""
         return cls(cost - 1e-9 * abs(cost) - 1e-300)
 
     def score(self, outputs: Array, cost: Array | float, is_allowed: Array | bool) -> Array:
@@ -46,8 +46,8 @@ class Aim(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Walk:
-    """Toggles from a trial, with their predicted outputs. Switches are numbered by place in the guide's pool.
+class Plan:
+    """Toggles from a trial, with their predicted outputs. A switch's number is its place in the pool.
 
     Attributes:
         uses, owners: The pool's columns of the linear limits, and the column of each stored entry.
@@ -56,8 +56,8 @@ class Walk:
         moves: The toggles so far, in order.
     """
 
-    guide: Guide
-    aim: Aim
+    predictor: TogglePredictor
+    criterion: Criterion
     costs: Array
     prices: Array
     uses: sp.csc_array
@@ -69,27 +69,29 @@ class Walk:
     moves: tuple[int, ...] = ()
 
     @classmethod
-    def start(cls, switches: Switches, trial: Trial, guide: Guide, aim: Aim) -> "Walk":
-        """Return the walk that has made no move."""
-        pool, uses = guide.pool, switches.uses[:, guide.pool]
+    def start(
+        cls, switches: Switches, trial: Trial, predictor: TogglePredictor, criterion: Criterion
+    ) -> "Plan":
+        """Return the plan that has made no move."""
+        pool, uses = predictor.pool, switches.uses[:, predictor.pool]
         owners = np.repeat(np.arange(len(pool)), np.diff(uses.indptr))
         sign, spare = np.where(trial.on[pool], -1.0, 1.0), switches.room - switches.uses @ trial.on
         costs, prices = switches.costs[pool], switches.prices[pool]
-        return cls(guide, aim, costs, prices, uses, owners, sign, spare, trial.outputs, trial.cost)
+        return cls(predictor, criterion, costs, prices, uses, owners, sign, spare, trial.outputs, trial.cost)
 
     def choice(self, on: Array, moves: int | None = None) -> Array:
         """Return the choice that the first `moves` toggles make of `on`."""
-        return on ^ (np.bincount(self.guide.pool[list(self.moves[:moves])], minlength=len(on)) % 2 == 1)
+        return on ^ (np.bincount(self.predictor.pool[list(self.moves[:moves])], minlength=len(on)) % 2 == 1)
 
     @property
     def score(self) -> float:
         """The predicted score here."""
-        return float(self.aim.score(self.outputs, self.cost, bool((self.spare >= 0).all())))
+        return float(self.criterion.score(self.outputs, self.cost, bool((self.spare >= 0).all())))
 
     @cached_property
     def ahead(self) -> Array:
         """The predicted outputs after each further toggle."""
-        return self.guide.outputs()
+        return self.predictor.outputs()
 
     @cached_property
     def allowed(self) -> Array:
@@ -102,7 +104,7 @@ class Walk:
 
     def scores(self, outputs: Array | None = None) -> Array:
         """Return the score after each further toggle, from `ahead` unless other outputs are given."""
-        scores = self.aim.score(
+        scores = self.criterion.score(
             self.ahead if outputs is None else outputs, self.cost + self.sign * self.costs, self.allowed
         )
         return np.where(np.isnan(scores), np.inf, scores)
@@ -110,54 +112,56 @@ class Walk:
     def gains(self, outputs: Array | None = None) -> Array:
         """Return each toggle's change in score per unit of price, whatever the limits and the cap say."""
         outputs = self.ahead if outputs is None else outputs
-        if self.aim.cap is None:
+        if self.criterion.cap is None:
             change = outputs[:, 0] - self.outputs[0] + self.sign * self.costs
         else:
             change = shortfall(outputs) - shortfall(self.outputs)
         return np.where(np.isnan(change), np.inf, change / self.prices)
 
-    def toggled(self, j: int) -> "Walk":
-        """Return the walk after toggling j."""
+    def toggled(self, j: int) -> "Plan":
+        """Return the plan after toggling j."""
         sign, spare, span = self.sign.copy(), self.spare.copy(), slice(*self.uses.indptr[j : j + 2])
         spare[self.uses.indices[span]] -= sign[j] * self.uses.data[span]
         cost = self.cost + sign[j] * self.costs[j]
         sign[j] *= -1
-        guide, outputs, moves = self.guide.toggled(j), self.ahead[j], (*self.moves, int(j))
-        return replace(self, guide=guide, sign=sign, spare=spare, outputs=outputs, cost=cost, moves=moves)
+        predictor, outputs, moves = self.predictor.toggled(j), self.ahead[j], (*self.moves, int(j))
+        return replace(
+            self, predictor=predictor, sign=sign, spare=spare, outputs=outputs, cost=cost, moves=moves
+        )
 
     def additions(self, count: int, barred: Array, *, first_order: bool = False) -> Array:
         """Return the `count` best switches to turn on next, best first."""
-        outputs, scores = self.guide.first_order() if first_order else None, self.scores()
+        outputs, scores = self.predictor.first_order() if first_order else None, self.scores()
         gains = np.where((self.sign > 0) & ~barred & (scores < np.inf), self.gains(outputs), np.inf)
         best = np.argsort(gains, kind="stable")[:count] if count > 1 else np.argmin(gains, keepdims=True)
         return best[gains[best] < np.inf]
 
-    def grown(self, steps: int, barred: Array, *, first_order: bool = False) -> "Walk":
+    def grown(self, steps: int, barred: Array, *, first_order: bool = False) -> "Plan":
         """Add the best switch, up to `steps` times, until the goals hold or nothing helps."""
-        walk = self
+        plan = self
         for _ in range(steps):
-            if walk.aim.cap == np.inf and walk.score <= 0:
+            if plan.criterion.cap == np.inf and plan.score <= 0:
                 break
-            best = walk.additions(1, barred, first_order=first_order)
-            if not best.size or (after := walk.toggled(best[0])).score >= walk.score:
+            best = plan.additions(1, barred, first_order=first_order)
+            if not best.size or (after := plan.toggled(best[0])).score >= plan.score:
                 break
-            walk = after
-        return walk
+            plan = after
+        return plan
 
-    def trimmed(self) -> "Walk":
+    def trimmed(self) -> "Plan":
         """Turn off the least useful switch until the cost is within the cap."""
-        walk = self
-        while walk.aim.cap is not None and walk.cost > walk.aim.cap:
-            removable = np.flatnonzero((walk.sign < 0) & (walk.costs > 0))
+        plan = self
+        while plan.criterion.cap is not None and plan.cost > plan.criterion.cap:
+            removable = np.flatnonzero((plan.sign < 0) & (plan.costs > 0))
             if not removable.size:
                 break
-            gains = np.minimum(walk.gains()[removable], 1e300)
-            j = removable[np.lexsort((gains, ~walk.allowed[removable]))[0]]
-            walk = walk.toggled(j)
-        return walk
+            gains = np.minimum(plan.gains()[removable], 1e300)
+            j = removable[np.lexsort((gains, ~plan.allowed[removable]))[0]]
+            plan = plan.toggled(j)
+        return plan
 
-    def exchanges(self, count: int) -> list["Walk"]:
-        """Return the `count` best walks that go on by one toggle or by two, such as a swap; best first."""
+    def exchanges(self, count: int) -> list["Plan"]:
+        """Return the `count` best plans that go on by one toggle or by two, such as a swap; best first."""
         gains, starts = self.gains(), [self]
         for side, many in zip((self.sign < 0, self.sign > 0), _PAIR_STARTS, strict=True):
             usable = np.flatnonzero(side & (gains < np.inf))
@@ -168,7 +172,7 @@ class Walk:
         # A swap can be reached from either of its switches, so twice as many places are looked at.
         flat, last = table.ravel(), min(2 * count, table.size) - 1
         best = np.flatnonzero(flat <= np.partition(flat, last)[last])
-        found: dict[frozenset[int], Walk] = {}
+        found: dict[frozenset[int], Plan] = {}
         for place in best[np.argsort(flat[best], kind="stable")][: 2 * count]:
             start, j = starts[place // table.shape[1]], int(place % table.shape[1])
             key = frozenset((*start.moves[len(self.moves) :], j))
@@ -176,12 +180,12 @@ class Walk:
                 found[key] = start.toggled(j)
         return list(found.values())
 
-    def settled(self, steps: int) -> "Walk":
+    def settled(self, steps: int) -> "Plan":
         """Make the best exchange, up to `steps` times, while it helps."""
-        walk = self
+        plan = self
         for _ in range(steps):
-            best = walk.exchanges(1)
-            if not best or not is_better(best[0].score, walk.score):
+            best = plan.exchanges(1)
+            if not best or not is_better(best[0].score, plan.score):
                 break
-            walk = best[0]
-        return walk
+            plan = best[0]
+        return plan

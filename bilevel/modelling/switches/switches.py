@@ -6,11 +6,9 @@ from functools import cached_property
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
-from scipy.optimize import LinearConstraint, milp
 
 from bilevel.arrays import Array, Point, flatten, unflatten
 from bilevel.expressions.affine import AffineMap
-from bilevel.expressions.batches import dense_jacobian
 from bilevel.expressions.penalties import read_penalty
 from bilevel.expressions.regions import read_ball, read_box, read_relation
 from bilevel.expressions.rewriting import substitute
@@ -22,8 +20,12 @@ from bilevel.modelling.form import Form, total
 _NARROW = 20
 #: The slack of a linear limit, as a share of its room or of its smallest coefficient.
 SLACK = 1e-9
-#: The most switches that a rounding problem is given.
-_ROUNDED = 4000
+#: Up to this many entries, an expression's matrix is built densely.
+_DENSE = 16
+#: The limits with the most switches in them, of which this many are used to rule numbers of switches out.
+_COUNTED_LIMITS = 20
+#: No switch is ranked as cheaper than this share of the median price, so a free one has a finite rank.
+_LEAST_PRICE = 1e-6
 
 
 class Switches:
@@ -78,7 +80,11 @@ class Switches:
 
     def choice(self, point: Mapping[cp.Variable, Array]) -> Array:
         """Invert `point`, for values that the switches reach."""
-        return (flatten(point, self.variables) - self._flat)[self.entry] == self.step
+        return self.offsets(point) == self.step
+
+    def offsets(self, point: Mapping[cp.Variable, Array]) -> Array:
+        """Return how far each switch's entry is from `centre`."""
+        return (flatten(point, self.variables) - self._flat)[self.entry]
 
     def expressions(self, on: cp.Variable) -> dict[cp.Variable, cp.Expression]:
         """Return the integer variables as affine expressions of a stand-in for `on`."""
@@ -87,18 +93,6 @@ class Switches:
 
     def _pieces(self, flat: cp.Expression) -> dict[cp.Variable, cp.Expression]:
         return {v: cp.reshape(flat[first:end], v.shape, "C") for v, first, end in self._spans}
-
-    def nearest(self, point: Mapping[cp.Variable, Array]) -> Array:
-        """Return the choice nearest to a point with fractions, within the limits if one is found."""
-        wanted = (flatten(point, self.variables) - self._flat)[self.entry]
-        plain = np.rint(wanted) == self.step
-        found = plain if self.allows(plain) else self.select((wanted - self.step) ** 2 - wanted**2)
-        return plain if found is None else found
-
-    def rounded(self, shares: Array) -> Array:
-        """Return a choice near fractional switches: the largest shares, as far as the limits allow."""
-        found = self.select(np.where(shares > 1e-6, -shares, 1.0) * self.prices)
-        return shares > 0.5 if found is None else found
 
     def along(self, gradient: Mapping[cp.Variable, Array]) -> Array:
         """Return the first-order effect of turning each switch on."""
@@ -113,8 +107,8 @@ class Switches:
         """Return how the entries of an affine expression move with `on`, shape (size, m)."""
         if not any(variable in self.form.integers for variable in expression.variables()):
             return sp.csc_array((expression.size, self.count))
-        if expression.size <= 16:
-            jacobian = sp.csc_array(dense_jacobian(expression, self.variables))
+        if expression.size <= _DENSE:
+            jacobian = sp.csc_array(AffineMap(expression).matrix(self.variables))
         elif len(self.variables) == 1 and (part := AffineMap(expression).entrywise) and part.aligned:
             jacobian = sp.diags_array(self._spread({part.variable: part.scale}), format="csc")
         else:
@@ -211,15 +205,24 @@ class Switches:
         widest = np.argsort(np.bincount(self.uses.indices, minlength=len(self.room)))[-1:]
         share = self.uses[widest].toarray().sum(axis=0)
         prices = self.costs if (self.costs > 0).any() else share if (share > 0).all() else np.ones(self.count)
-        return np.maximum(prices / np.median(prices[prices > 0]), 1e-6) if self.count else prices
+        return np.maximum(prices / np.median(prices[prices > 0]), _LEAST_PRICE) if self.count else prices
 
     @cached_property
     def possible_sizes(self) -> Array:
         """For k = 0, 1, ..., m: False where the limits rule out every choice of exactly k switches."""
         possible = np.arange(self.count + 1) <= len(np.unique(self.entry))
-        for row in np.argsort(np.bincount(self.uses.indices, minlength=len(self.room)))[-20:]:
+        for row in np.argsort(np.bincount(self.uses.indices, minlength=len(self.room)))[-_COUNTED_LIMITS:]:
             possible &= least_sums(self.uses[[row]].toarray()[0]) <= self.room[row]
         return possible
+
+    @cached_property
+    def least_costs(self) -> Array:
+        """For k = 0, 1, ..., m: the least `costs @ on` of k switches; infinite where they are ruled out."""
+        return np.where(self.possible_sizes, least_sums(self.costs), np.inf)
+
+    def least_values(self, least_risk: float) -> Array:
+        """Return `least_costs` plus a lower bound on the rest of the objective, which may be -inf."""
+        return self.least_costs + np.where(self.possible_sizes, least_risk, 0.0)
 
     def allows(self, on: Array) -> bool:
         """Whether the linear limits hold."""
@@ -230,32 +233,6 @@ class Switches:
         if not len(self.room):
             return np.ones(len(sets), dtype=bool)
         return np.asarray((dense(incidence(sets, self.count) @ self.uses.T) <= self.room).all(axis=1))
-
-    def select(self, scores: Array, cap: float = np.inf) -> Array | None:
-        """Return a choice within the limits, of cost at most `cap`, with a low `scores @ on`; or None."""
-        order = np.argsort(scores / self.prices, kind="stable")
-        on = np.zeros(self.count, dtype=bool)
-        if self.is_plain and len(self.room) <= 1:
-            use = self.uses.toarray().sum(axis=0)[order]
-            fits = (np.cumsum(use) <= np.min(self.room, initial=np.inf)) & (
-                np.cumsum(self.costs[order]) <= cap
-            )
-            on[order[fits & (scores[order] < 0)]] = True
-            return on
-        order = order[:_ROUNDED] if self.is_packing else order
-        limits = [LinearConstraint(self.costs[None, order], ub=cap)]
-        limits += [LinearConstraint(self.uses[:, order], ub=self.room)] if len(self.room) else []
-        found = milp(
-            scores[order] / (np.max(np.abs(scores)) or 1.0),
-            integrality=1,
-            bounds=(0, 1),
-            constraints=limits,
-            options={"node_limit": 200, "mip_rel_gap": 1e-3},
-        )
-        if found.x is None:
-            return None
-        on[order] = found.x > 0.5
-        return on if self.allows(on) else None
 
 
 def incidence(sets: Array, count: int) -> sp.csr_array:

@@ -1,4 +1,4 @@
-"""Build the best guide that a follower allows: rank-one updates, its own toggles, or its gradient."""
+"""Build the best predictor that a follower allows: rank-one updates, its own toggles, or its gradient."""
 
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -7,17 +7,19 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.followers.learners import SVM, Lasso
-from bilevel.followers.learners.losses import Hinge
-from bilevel.methods.discrete.guides import Additive, Guide, RankOne, newton_moves, promising
-from bilevel.methods.discrete.outputs import shortfall
-from bilevel.methods.discrete.table import Expansion, Table, solution_of
+from bilevel.methods.discrete.predictors import (
+    AdditivePredictor,
+    RankOnePredictor,
+    TogglePredictor,
+    newton_moves,
+)
 from bilevel.methods.discrete.trials import Trial, Trials
+from bilevel.modelling.switches.learner_rows import SwitchedRows, solution_of
+from bilevel.modelling.switches.outputs import shortfall
 
-#: A hinge has no curvature to expand in, so it is rounded off; a search takes these widths in turn.
-_HINGE_WIDTHS = 0.3, 0.1, 1.0
 #: Outputs of more operations than this, such as a loss on many rows, are followed by their tangents once so
-#: many switches are on that one more is a small step.
+#: many switches are on that one more is a small step. See
+#: test_a_loss_on_many_rows_is_not_evaluated_for_every_planned_exchange.
 _COSTLY, _UNDER_WAY = 1000, 8
 
 
@@ -46,11 +48,11 @@ def toggled_models(trials: Trials, trial: Trial) -> tuple[Array, bool] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Prediction:
-    """The request for a guide from `trial`, for the toggles that lower `weights @ outputs` most.
+class PredictorBuilder:
+    """Builds a predictor at `trial`, for the toggles that lower `weights @ outputs` most.
 
     Attributes:
-        size: About how many toggles the guide follows, unless `only` names them.
+        size: About how many toggles the predictor follows, unless `only` names them.
         first_order: Rank the toggles by the gradient, even where their exact effect is known.
         variant: Picks the width by which kinks are rounded off.
     """
@@ -63,16 +65,16 @@ class Prediction:
     variant: int = 0
     only: Array | None = None
 
-    def guide(self) -> Guide:
-        """Return the guide."""
+    def build(self) -> TogglePredictor:
+        """Return the predictor."""
         trials, trial = self.trials, self.trial
-        if trials.table is not None and not isinstance(trials.table.learner, Lasso):
-            return self._from_table(trials.table)
+        if trials.rows is not None:
+            return self._from_rows(trials.rows)
         if not self.first_order and (toggled := toggled_models(trials, trial)) is not None:
             return self._from_models(toggled[0])
         effects = trials.effects(trial, self.weights, self.variant)
         pool = self._pool(effects)
-        return Additive(pool, trial.outputs, effects[pool])
+        return AdditivePredictor(pool, trial.outputs, effects[pool])
 
     def _pool(self, effects: Array, *other_keys: Array) -> Array:
         """Return the switches with the best `effects` for their price, and some with low `other_keys`."""
@@ -83,7 +85,7 @@ class Prediction:
         keys = [gain / switches.prices, *other_keys]
         if weights[0] and len(weights) > 1:
             keys.append(shortfall(trial.outputs + effects))
-        return promising(keys, trial.on, self.size)
+        return _lowest(keys, trial.on, self.size)
 
     def _tangents(self) -> Array:
         """Return the gradient of each watched output in θ, shape (p, 1 + q)."""
@@ -93,29 +95,42 @@ class Prediction:
             tangents[:, position] = outputs.slope(block, unit, trial.point)
         return tangents
 
-    def _from_models(self, thetas: Array) -> Guide:
+    def _from_models(self, thetas: Array) -> TogglePredictor:
         responses, here = self.trial.responses, self.trial.outputs
         moves = thetas - responses.theta
         pool = self._pool(moves @ self._tangents(), -np.abs(moves / responses.scale()).sum(axis=1))
-        return Additive(pool, here, self.trials.outputs.of_models(thetas[pool]) - here)
+        return AdditivePredictor(pool, here, self.trials.outputs.of_models(thetas[pool]) - here)
 
-    def _from_table(self, table: Table) -> Guide:
+    def _from_rows(self, rows: SwitchedRows) -> TogglePredictor:
         trial, outputs, theta = self.trial, self.trials.outputs, self.trial.responses.theta
-        fit, loss = solution_of(trial.responses.parts[0]), table.learner.row_loss
-        if isinstance(table.learner, SVM):
-            width = _HINGE_WIDTHS[self.variant % len(_HINGE_WIDTHS)]
-            fit, loss = table.learner.fit_arrays(*fit.data, smoothing=width), Hinge(width)
-        near = Expansion(table, fit, loss, trial.on)
-        if not table.is_one_row_each:
-            return self._from_models(theta + near.steps(first_order=self.first_order) @ near.basis.T)
-        leverages, tangents = near.leverages[table.rows], near.basis.T @ self._tangents()
-        moves = -near.forces if self.first_order else newton_moves(near.forces, near.curvatures, leverages)
-        effects = moves[:, None] * (near.design @ tangents)[table.rows]
-        pool = self._pool(effects, -np.abs(moves) * np.sqrt(leverages))
-        rows = near.design[table.rows[pool]]
-        state = pool, rows, near.forces[pool], near.curvatures[pool], leverages[pool], np.eye(rows.shape[1])
-        is_rough = outputs.work > _COSTLY and trial.on.sum() >= _UNDER_WAY and not self.trials.has_exact_guide
+        smoothed = self.trials.smoothed(trial.point, trial.responses, self.variant)
+        influence, changes = rows.expansion(solution_of(smoothed), trial.on)
+        if self.first_order and not rows.is_one_row_each:
+            changes = changes._replace(weights=0 * changes.weights)
+        if not rows.is_one_row_each:
+            return self._from_models(theta + rows.in_theta(influence.unit_steps(changes)))
+        basis, (_, _, row, gradients, weights) = rows.in_theta(influence.basis.T), changes
+        leverages, tangents = influence.leverages[row], basis @ self._tangents()
+        moves = -gradients if self.first_order else newton_moves(gradients, weights, leverages)
+        pool = self._pool(
+            moves[:, None] * (influence.rows @ tangents)[row], -np.abs(moves) * np.sqrt(leverages)
+        )
+        U = influence.rows[row[pool]]
+        state, no_toggles = (pool, U, gradients[pool], weights[pool], leverages[pool]), (U[:0], np.zeros(0))
+        is_rough = outputs.work > _COSTLY and trial.on.sum() >= _UNDER_WAY and not rows.is_quadratic
         if (outputs.is_affine or is_rough) and tangents.any(axis=0)[1:].all():
             # Following the few outputs is cheaper than following all of θ.
-            return RankOne(*state, trial.outputs, rows @ tangents, np.asarray)
-        return RankOne(*state, theta, rows @ near.basis.T, outputs.of_models)
+            return RankOnePredictor(*state, trial.outputs, U @ tangents, np.asarray, *no_toggles)
+        return RankOnePredictor(*state, theta, U @ basis, outputs.of_models, *no_toggles)
+
+
+def _lowest(keys: list[Array], on: Array, size: int) -> Array:
+    """Return about `size` switches, in order: for each key, the lowest among those on and among those off."""
+    if len(on) <= size:
+        return np.arange(len(on))
+    chosen = np.zeros(len(on), dtype=bool)
+    for side, share in ((np.flatnonzero(on), size // 4), (np.flatnonzero(~on), size)):
+        for rank, key in enumerate(keys):
+            count = share if rank == 0 else share // len(keys)
+            chosen[side if len(side) <= count else side[np.argpartition(key[side], count)[:count]]] = True
+    return np.flatnonzero(chosen)

@@ -5,12 +5,12 @@ import numpy as np
 from bilevel.arrays import Point
 from bilevel.errors import InputError
 from bilevel.expressions.values import value_at
-from bilevel.methods.discrete.gates import given_integers, link_levels, links
-from bilevel.methods.discrete.switches import Switches
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region, unattacked
+from bilevel.modelling.switches.links import given_integers, link_levels, links
+from bilevel.modelling.switches.switches import Switches
 
 
 def origin_switches(form: Form, seed: int) -> Switches:
@@ -20,7 +20,7 @@ def origin_switches(form: Form, seed: int) -> Switches:
     added from a pool of candidates, or when the changed labels are counted by a linear function.
     """
     centre = into_region(form, unattacked(form, seed))
-    switches = Switches(form, _with_gates_closed(form, centre) if links(form) else centre)
+    switches = Switches(form, _with_links_closed(form, centre) if links(form) else centre)
     if switches.is_plain:
         return switches
     earns = (switches.costs < 0) | ((switches.uses < 0).sum(axis=0) > 0)
@@ -36,7 +36,7 @@ def _has_fit(form: Form, point: Point) -> bool:
     return True
 
 
-def _with_gates_closed(form: Form, point: Point) -> Point:
+def _with_links_closed(form: Form, point: Point) -> Point:
     """Put each boolean of a link at the end that leaves least room, and move the rest to suit."""
     inputs = {variable for follower in form.followers for variable in follower.inputs}
     levels = link_levels(form)
