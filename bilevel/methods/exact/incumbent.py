@@ -20,7 +20,7 @@ from bilevel.solvers.branching.program import Program
 
 _LOCAL_METHOD = breaking_ties(inside_domains(scp.METHOD))
 #: The steps, in equilibrated units, to the neighbours at which a bound is tested by refit.
-_PROBES = (0.02, -0.02, 0.5, -0.5)
+_PROBES, _INTEGER_PROBES = (0.05, -0.05), (1.0, -1.0)
 #: A neighbour refutes a bound if it is feasible to the first tolerance, and better by the second share.
 _STRICT, _UNDERCUT = 1e-10, 1e-5
 
@@ -108,7 +108,7 @@ class Incumbent(BestPoint):
         program, centre, rng = self.program, self.point or self.run.start, np.random.default_rng(0)
         slopes = {variable: rng.normal(size=variable.shape) for variable in self.form.leaders}
         kept = self.point, self.value, self.is_local
-        for step in _PROBES:
+        for step in _PROBES + _INTEGER_PROBES * bool(self.form.integers):
             if self.run.expired:
                 break
             point = {}

@@ -1,13 +1,15 @@
 """Find the convex function behind a quadratic cost that does not look convex. That spares spatial branching.
 
-x² - xy + y² is convex as a whole. A revenue x·y is not, but where x is a price in a follower's objective,
-strong duality trades it for terms in the multipliers (Labbé, Marcotte and Savard, 1998).
+x² - xy + y² is convex as a whole. A revenue, price times quantity, is not. But strong duality trades it for
+other terms, if the price is in a follower's objective (Labbé, Marcotte and Savard, 1998) or is one of its
+multipliers (Ruiz and Conejo, 2009).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
-import cvxpy as cp
 import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import lsqr
 
 from bilevel.arrays import Array
 from bilevel.expressions.lifting import Lifter
@@ -21,9 +23,10 @@ from bilevel.expressions.lifting.columns import (
     units,
 )
 from bilevel.followers.base import Follower
+from bilevel.solvers.scaling import fit_exponents
 
 #: A sum that is this small beside its terms is 0 but for rounding.
-_CANCELLED = 1e-13
+_CANCELLED = 1e-12
 
 
 def convex_where_possible(z: Lifter, cost: Rows, followers: Sequence[Follower]) -> Rows:
@@ -37,13 +40,11 @@ def convex_where_possible(z: Lifter, cost: Rows, followers: Sequence[Follower]) 
     )
     columns = [d.column for d in terms]
     matrix = _symmetric_product(times(weights[columns], left), right)
-    squares = _as_squares(z, matrix)
-    if squares is None:
-        for follower in followers:
-            matrix = _without_prices(z, matrix, follower)
-        squares = _as_squares(z, matrix)
     weights[columns] = 0
-    return cost if squares is None else Rows(weights[None]) + squares
+    for equal in _equal_forms(z, matrix, followers):
+        if (squares := _as_squares(z, equal)) is not None:
+            return Rows(weights[None]) + squares
+    return cost
 
 
 def _symmetric_product(left: Rows, right: Rows) -> Rows:
@@ -67,19 +68,56 @@ def _as_squares(z: Lifter, matrix: Rows) -> Rows | None:
     return linear + z.quadratic(units(used), curved) if len(used) else linear
 
 
-def _without_prices(z: Lifter, matrix: Rows, follower: Follower) -> Rows:
-    """Subtract the multiple of the follower's duality gap that best cancels the products with its inputs."""
-    factors = follower.kkt().orthogonal
-    if not factors or not all(side.is_affine() for pair in factors for side in pair):
-        return matrix
-    gap = _symmetric_product(*(stack([z.rows(pair[k]) for pair in factors]) for k in (0, 1)))
-    inputs, own = _columns(z, follower.inputs), _columns(z, follower.variables)
-    wanted, offered = matrix[inputs][:, own], gap[inputs][:, own]
-    if not offered.count_nonzero():
-        return matrix
-    share = wanted.multiply(offered).sum() / offered.power(2).sum()
-    return _cleaned(matrix - share * gap, abs(matrix))
+def _equal_forms(z: Lifter, matrix: Rows, followers: Sequence[Follower]) -> Iterator[Rows]:
+    """Yield the matrix, and then others whose quadratic forms equal its own at every KKT point.
+
+    Each variable times its stationarity, and each multiplier times its slack, is 0. A follower's products
+    sum to its duality gap. Multiples of the gaps are subtracted first, and then of the single products.
+    """
+    yield matrix
+    factors = [
+        (number, *map(z.rows, pair))
+        for number, follower in enumerate(followers)
+        for pair in follower.kkt().orthogonal
+        if all(side.is_affine() for side in pair)
+    ]
+    if not factors:
+        return
+    owners = np.concatenate([np.full(rows.shape[0], number) for number, rows, _ in factors])
+    left, right = (stack([parts[k] for parts in factors]) for k in (1, 2))
+    design, wanted = _cancellation(matrix, left, right)
+    gaps = Rows((np.ones(len(owners)), (np.arange(len(owners)), owners)))
+    for shares in (gaps, sp.eye_array(len(owners), format="csr")):
+        combined = _cleaned(design @ shares, abs(design) @ shares)
+        weighted = times(shares @ _solution(combined, wanted), left)
+        yield _cleaned(matrix - _symmetric_product(weighted, right), abs(matrix))
 
 
-def _columns(z: Lifter, variables: Iterable[cp.Variable]) -> Array:
-    return np.array([k for v in variables if v in z.places for k in z.places[v].ravel()], dtype=int)
+def _cancellation(matrix: Rows, left: Rows, right: Rows) -> tuple[Rows, Array]:
+    """Return equations for the weights of products that match `matrix` wherever no square could cover it."""
+    first = left.tocoo()
+    second = right[first.row].tocoo()
+    i, j = first.col[second.row].astype(np.int64), second.col
+    is_curved = np.isin(np.arange(matrix.shape[0]), i[i == j])
+    kept = (i > 0) & (j > 0) & ~(is_curved[i] & is_curved[j])
+    entries, equation = np.unique(np.sort([i, j], axis=0)[:, kept], axis=1, return_inverse=True)
+    halves = first.data[second.row] * second.data / 2
+    design = Rows(
+        (halves[kept], (equation.ravel(), first.row[second.row][kept])), (entries.shape[1], left.shape[0])
+    )
+    return design, matrix[*entries] if entries.size else np.zeros(0)
+
+
+def _solution(design: Rows, wanted: Array) -> Array:
+    """Solve linear equations to rounding error, in any units. If they conflict, any weights will do."""
+    system = sp.hstack([design, wanted[:, None]], "coo")
+    system.eliminate_zeros()
+    if not wanted.any():
+        return np.zeros(design.shape[1])
+    factors = sp.hstack(
+        [sp.eye_array(n, format="csr")[k] for n, k in zip(system.shape, system.coords, strict=True)], "csr"
+    )
+    rows, columns = np.split(np.exp2(fit_exponents(factors, np.abs(system.data))), [len(wanted)])
+    scaled = times(rows, design) @ sp.diags_array(columns[:-1])
+    found = lsqr(scaled, rows * wanted, atol=1e-16, btol=1e-16, iter_lim=10 * len(columns))[0]
+    return np.where(np.abs(found) > _CANCELLED * np.abs(found).max(), found, 0.0) * columns[:-1]

@@ -2,8 +2,10 @@
 
 import cvxpy as cp
 
+from bilevel.errors import TooLargeError
 from bilevel.expressions.lifting.columns import PRODUCT, SQUARE
 from bilevel.expressions.rewriting import walk
+from bilevel.followers.base import Follower
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.assembly import all_pairs, assemble, conditions
 from bilevel.modelling.reformulation.implied import leader_box
@@ -14,12 +16,15 @@ from bilevel.modelling.reformulation.obstacles import (
     unqualified,
     untranslatable,
 )
+from bilevel.solvers.branching.blocks import independent_blocks
 from bilevel.solvers.branching.program import Program
 
 #: The most scalar variables and complementary pairs that "auto" sends to SCIP.
 _MAX_SIZE, _MAX_PAIRS = 500, 120
 #: The same where SCIP must also branch on products, and the most scalar variables of the leader's.
 _MAX_SPATIAL_SIZE, _MAX_SPATIAL_PAIRS, _MAX_SPATIAL_LEADERS = 100, 40, 12
+#: The most columns in each independent block of a larger problem.
+_MAX_BLOCK = 100
 #: SCIP follows a curved term by its tangents. Past this many entries, it ends behind a local method.
 _MAX_CURVED = 60
 #: The nodes that SCIP gets without a time limit, if "auto" began the search or if it may never end: with
@@ -41,8 +46,10 @@ def reservation(form: Form) -> str | None:
         if not follower.is_optimistic:
             return f"the KKT system of {follower.name} is not linear, and local methods are far quicker on it"
     count, pairs = size(form), sum(pair.slack.size for pair in all_pairs(form))
-    if count > _MAX_SIZE or pairs > _MAX_PAIRS:
+    if (count > _MAX_SIZE or pairs > _MAX_PAIRS) and (nonlinear or not _has_small_blocks(form)):
         return f"branching may take long on {count} variables and {pairs} complementary pairs"
+    if (terms := max(map(_widest_term, nonlinear), default=0)) > _MAX_SPATIAL_SIZE:
+        return f"spatial branching may take long on {terms} nonlinear terms"
     for variable in form.leaders:
         if any(variable in set(f.inputs) for f in nonlinear) and not leader_box(form, variable).is_bounded:
             return f"spatial branching may never end, as {variable.name()} has no finite bounds"
@@ -54,6 +61,22 @@ def reservation(form: Form) -> str | None:
     if only_learners and not form.integers and is_widely_curved(form):
         return f"branching is slow on a curved term in {leaders} entries of a learner's data; scp is quick"
     return None
+
+
+def _has_small_blocks(form: Form) -> bool:
+    """Whether the program falls apart into small blocks whose pieces are convex. A learner's never does."""
+    if not all(follower.is_optimistic for follower in form.followers):
+        return False
+    try:
+        program = assemble(form)
+    except TooLargeError:
+        return False
+    return not program.nonconvex and max(map(len, independent_blocks(program))) <= _MAX_BLOCK
+
+
+def _widest_term(follower: Follower) -> int:
+    nodes = (node for part in conditions(follower.kkt()) for node in walk(part))
+    return max(node.size for node in nodes if not node.is_affine())
 
 
 def patience(program: Program) -> int:

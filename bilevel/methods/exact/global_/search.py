@@ -12,6 +12,7 @@ from bilevel.methods.exact.global_.scope import patience
 from bilevel.methods.exact.incumbent import Incumbent
 from bilevel.modelling.form import Form
 from bilevel.result import Status
+from bilevel.solvers.branching.blocks import independent_blocks, search_blocks
 from bilevel.solvers.branching.pieces import piece_at
 from bilevel.solvers.branching.program import Program
 from bilevel.solvers.branching.runs import Claim, Limits, Stop
@@ -20,6 +21,8 @@ from bilevel.solvers.branching.tree import Tree, unchecked_note
 
 #: The linear programs that the tree gets before anything else is tried. Textbook problems need fewer.
 _FIRST_SOLVES = 300
+#: The same for each independent block, which gets no other search of its own.
+_BLOCK_SOLVES = 2000
 _FIRST_FLOOR, _LAST_FLOOR = -1e3, -1e8
 _MAX_RUNS = 200
 
@@ -63,7 +66,14 @@ class Search:
             best.check(run.start)
         if best.has_learner and program.nonconvex:
             best.improve(run.start)
-        tree.grow(int(min(_FIRST_SOLVES, self.node_limit)))
+        if len(blocks := independent_blocks(program)) > 1:
+            solves = int(min(_BLOCK_SOLVES, self.node_limit / len(blocks)))
+            bound, z = search_blocks(program, blocks, run.gap_tolerance / 2, solves, tree.is_late)
+            self.bound = max(self.bound, bound)
+            if z is not None:
+                best.offer(piece_at(program, z), z)
+        if not self._is_settled():
+            tree.grow(int(min(_FIRST_SOLVES, self.node_limit)))
         if self._is_settled():
             return tree.bound
         # With all the time that is left, so that a time limit never leaves a worse point than it would find.
