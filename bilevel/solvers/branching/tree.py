@@ -20,11 +20,11 @@ from bilevel.solvers.branching.cuts import envelopes, tangents
 from bilevel.solvers.branching.pieces import piece_at
 from bilevel.solvers.branching.polyhedron import Polyhedron
 from bilevel.solvers.branching.program import Program
-from bilevel.solvers.branching.runs import Claim
+from bilevel.solvers.branching.runs import Claim, Stop
 from bilevel.solvers.branching.splits import NEGLIGIBLE, Range, Split, Splitter
 
-#: The linear programs with which a solver's claim is tested: a number, and so many for each of its nodes.
-_CHALLENGE_SOLVES, _CHALLENGE_RATIO = 2000, 5
+#: The linear programs that test a solver's claim: a number, so many for each node of its proof, and the most.
+_CHALLENGE_SOLVES, _CHALLENGE_RATIO, _MAX_CHALLENGE = 2000, 5, 30_000
 #: The share of the objective's unit by which a solver's tolerances can lift its bound above a true value.
 _SLIP = 1e-5
 #: Rounds of tangents at one node, after which it is left undecided.
@@ -84,7 +84,8 @@ class Tree:
 
         The solver's bound falls if a point beats it. Otherwise it counts only for the nodes still open.
         """
-        self.grow(_CHALLENGE_SOLVES + _CHALLENGE_RATIO * claim.nodes)
+        nodes = claim.nodes if claim.stop == Stop.FINISHED else 0
+        self.grow(min(_CHALLENGE_SOLVES + _CHALLENGE_RATIO * nodes, _MAX_CHALLENGE))
         value = self.best.value
         if self.is_finished or claim.bound > value + _SLIP * max(self.program.unit, abs(value)):
             return self.bound

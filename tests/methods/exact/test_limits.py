@@ -51,7 +51,7 @@ def test_ctrl_c_returns_the_best_point_and_the_bound(monkeypatch):
 
 
 def test_auto_does_not_search_for_ever(monkeypatch):
-    monkeypatch.setattr(scope, "_PATIENCE", 5)
+    monkeypatch.setattr(scope, "_PATIENCE", 1e4)
     result = hard_linear_problem().solve()
     assert (result.method, result.status) == ("global", "local")
     assert result.gap > 1e-3

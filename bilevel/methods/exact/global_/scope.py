@@ -27,9 +27,11 @@ _MAX_SPATIAL_SIZE, _MAX_SPATIAL_PAIRS, _MAX_SPATIAL_LEADERS = 100, 40, 12
 _MAX_BLOCK = 100
 #: SCIP follows a curved term by its tangents. Past this many entries, it ends behind a local method.
 _MAX_CURVED = 60
-#: The nodes that SCIP gets without a time limit, if "auto" began the search or if it may never end: with
-#: convex pieces, with products, and with other terms, whose gap closes at once or hardly ever.
-_PATIENCE, _SPATIAL_PATIENCE, _CURVED_PATIENCE = 20_000, 1000, 200
+#: Nodes times coefficients, which SCIP gets without a time limit if "auto" began the search or if it may
+#: never end: with convex pieces, with products, and with other terms, whose gap closes soon or hardly ever.
+_PATIENCE, _SPATIAL_PATIENCE, _CURVED_PATIENCE = 4e7, 5e5, 1e5
+#: No node is cheaper than one with this many coefficients.
+_FIXED_WORK = 100
 
 
 def obstacle(form: Form) -> str | None:
@@ -81,9 +83,10 @@ def _widest_term(follower: Follower) -> int:
 
 def patience(program: Program) -> int:
     """Return the nodes after which a search without a time limit gives up."""
-    if all(item.function in (PRODUCT, SQUARE) for item in program.nonconvex):
-        return _SPATIAL_PATIENCE if program.nonconvex else _PATIENCE
-    return _CURVED_PATIENCE
+    work = _SPATIAL_PATIENCE if program.nonconvex else _PATIENCE
+    if any(item.function not in (PRODUCT, SQUARE) for item in program.nonconvex):
+        work = _CURVED_PATIENCE
+    return 1 + int(work / max(program.zeros.nnz + program.negatives.nnz, _FIXED_WORK))
 
 
 def is_widely_curved(form: Form) -> bool:

@@ -20,9 +20,11 @@ from bilevel.solvers.branching.scip import Window, run_scip
 from bilevel.solvers.branching.tree import Tree, unchecked_note
 
 #: The linear programs that the tree gets before anything else is tried. Textbook problems need fewer.
-_FIRST_SOLVES = 300
+_FIRST_SOLVES = 1000
 #: The same for each independent block, which gets no other search of its own.
 _BLOCK_SOLVES = 2000
+#: Under "auto" they get at most this share of a time limit. The local method may then use all the rest.
+_FIRST_SHARE = 0.1
 _FIRST_FLOOR, _LAST_FLOOR = -1e3, -1e8
 _MAX_RUNS = 200
 
@@ -39,7 +41,8 @@ class Search:
         self.form, self.program, self.run = form, program, run
         self.node_limit = np.inf if node_limit is None else node_limit
         self.best = Incumbent(form, program, run)
-        self.tree = Tree(program, self.best, lambda: run.expired)
+        self.tree = Tree(program, self.best, self._is_late)
+        self._pause = np.inf
         self.bound, self.claim = form.floor, Claim(Stop.FINISHED)
 
     def solve(self) -> Proposal:
@@ -64,28 +67,44 @@ class Search:
         best, tree, program, run = self.best, self.tree, self.program, self.run
         if run.has_own_start or best.has_learner:
             best.check(run.start)
-        if best.has_learner and program.nonconvex:
+        if run.is_automatic and run.time_limit is not None:
+            self._pause = _FIRST_SHARE * run.time_limit
+        self._grow_first_trees()
+        was_paused, self._pause = self._is_late(), np.inf
+        if not self._is_settled() and (run.is_automatic or best.point is None):
             best.improve(run.start)
-        if len(blocks := independent_blocks(program)) > 1:
+        if was_paused:
+            self._grow_first_trees()
+        if program.nonconvex:
+            self._polish()
+        if self._is_settled():
+            return tree.bound
+        if not tree.is_finished:
+            for z in () if program.nonconvex else penalty_points(program, self._is_late):
+                best.offer(piece_at(program, z), z)
+            self._ask_scip()
+        bound = tree.challenge(self.claim) if self._nodes_left() > 0 or self.claim.nodes else tree.bound
+        if program.nonconvex or tree.bound < best.cutoff:
+            self._polish()
+        return bound
+
+    def _polish(self) -> None:
+        if self.best.point is not None and not (self.best.is_local or self.best.is_unbounded):
+            self.best.improve()
+
+    def _grow_first_trees(self) -> None:
+        program, best = self.program, self.best
+        if not self._is_settled() and len(blocks := independent_blocks(program)) > 1:
             solves = int(min(_BLOCK_SOLVES, self.node_limit / len(blocks)))
-            bound, z = search_blocks(program, blocks, run.gap_tolerance / 2, solves, tree.is_late)
+            bound, z = search_blocks(program, blocks, self.run.gap_tolerance / 2, solves, self._is_late)
             self.bound = max(self.bound, bound)
             if z is not None:
                 best.offer(piece_at(program, z), z)
         if not self._is_settled():
-            tree.grow(int(min(_FIRST_SOLVES, self.node_limit)))
-        if self._is_settled():
-            return tree.bound
-        # With all the time that is left, so that a time limit never leaves a worse point than it would find.
-        if not (best.has_learner and program.nonconvex) and (run.is_automatic or best.point is None):
-            best.improve(run.start)
-        if not (tree.is_finished or self._is_settled()):
-            for z in () if program.nonconvex else penalty_points(program, lambda: run.expired):
-                best.offer(piece_at(program, z), z)
-            self._ask_scip()
-        if not (best.is_local or best.is_unbounded):
-            best.improve()
-        return tree.challenge(self.claim) if self.claim.nodes or self.claim.bound > -np.inf else tree.bound
+            self.tree.grow(int(min(_FIRST_SOLVES, self.node_limit)) - self.tree.solves)
+
+    def _is_late(self) -> bool:
+        return self.run.expired or self.run.elapsed > self._pause
 
     def _is_settled(self) -> bool:
         return (
