@@ -10,8 +10,6 @@ import cvxpy as cp
 
 from bilevel.arrays import Array
 
-GAP_FLOOR = 1e-9
-
 
 class Status(StrEnum):
     """How much is known about the returned point. Members compare equal to their strings."""

@@ -48,9 +48,7 @@ def solve(form: Form, run: Run, options: GivenBounds) -> Proposal:
     solver, best = run.solver or default_solver(encoded), Incumbent(form, program, run)
     claim = run_solver(encoded, solver, Limits(run.seconds_left, gap=run.gap_tolerance / 2))
     for found in claim.points[:1]:
-        point, z = encoded.point(found), program.origin
-        for variable, place in program.places.items():
-            z[place] = point.get(variable, 0.0) / program.scale[place]
+        z = program.columns(point := encoded.point(found))
         best.offer(piece_at(program, z, point[is_active] > 0.5), z)
     if claim.stop == Stop.INTERRUPTED:
         raise KeyboardInterrupt

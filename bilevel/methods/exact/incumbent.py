@@ -11,10 +11,10 @@ from bilevel.methods.base import Proposal, Run
 from bilevel.methods.local import scp
 from bilevel.methods.local.domain import inside_domains
 from bilevel.methods.local.optimism import breaking_ties
-from bilevel.modelling.evaluation import evaluate
+from bilevel.modelling.evaluation import evaluate, reaches_floor
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
-from bilevel.result import GAP_FLOOR, Status
+from bilevel.result import Status
 from bilevel.solvers.branching.best import BestPoint
 from bilevel.solvers.branching.program import Program
 
@@ -31,15 +31,21 @@ class Incumbent(BestPoint):
     Attributes:
         point: Its values, or None.
         is_local: Whether local steps have converged at the point.
+        is_at_floor: Whether it attains `Form.floor`, below which the objective cannot go.
         has_learner: Whether some KKT points may not count, because a learner breaks its own ties.
     """
 
     def __init__(self, form: Form, program: Program, run: Run) -> None:
-        super().__init__(run.gap_tolerance, min(GAP_FLOOR, program.resolution))
+        super().__init__(run.gap_tolerance, program.resolution)
         self.form, self.program, self.run = form, program, run
         self.point: Point | None = None
-        self.is_local = False
+        self.is_local = self.is_at_floor = False
         self.has_learner = not all(follower.is_optimistic for follower in form.followers)
+
+    @property
+    def cutoff(self) -> float:
+        """A lower bound that would leave no gap."""
+        return self.form.floor if self.is_at_floor else super().cutoff
 
     def check(self, point: Point, tolerance: float | None = None) -> float:
         """Keep the point if it is the best. Return its value: inf if it fails, NaN if the check does."""
@@ -55,6 +61,7 @@ class Incumbent(BestPoint):
         value = self.form.sense * found.value if counts else np.inf
         if value < self.value:
             self.point, self.value, self.is_local = dict(found.solution), value, False
+            self.is_at_floor = reaches_floor(self.form, found)
             self.run.record(self.point, found.risk, found.effort, found.violation)
         return value
 
@@ -96,12 +103,14 @@ class Incumbent(BestPoint):
         if self.is_unbounded:
             note = "The objective improves without limit along a ray of feasible points."
             return Proposal(Status.UNBOUNDED, solver=solver, notes=(note,))
-        if bound > -np.inf and self._finds_better(bound):
+        if bound > self.form.floor and self._finds_better(bound):
             bound, notes = -np.inf, ("The bound is withdrawn: a refit nearby gave a better value.",)
         if self.point is None and bound == np.inf:
             return Proposal(Status.INFEASIBLE, solver=solver, notes=notes)
         status = Status.NOT_FOUND if self.point is None else Status.FEASIBLE
-        return Proposal(status, self.point, None if bound == -np.inf else bound, solver, notes)
+        bound = min(bound, 0.0) if abs(self.value) <= self.resolution else bound
+        known = None if bound == -np.inf else bound
+        return Proposal(status, self.point, known, solver, notes, resolution=self.resolution)
 
     def _finds_better(self, bound: float) -> bool:
         """Refit around the best point. Unlike any branching, this does not rest on the KKT conditions."""

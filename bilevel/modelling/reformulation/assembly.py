@@ -9,7 +9,6 @@ from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.followers.kkt import KKTSystem, Pair
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.cost import convex_where_possible
-from bilevel.modelling.reformulation.implied import leader_box, model_boxes
 from bilevel.solvers.branching.program import Program
 from bilevel.solvers.branching.units import equilibrated
 
@@ -29,6 +28,17 @@ def all_pairs(form: Form) -> list[Pair]:
     return [pair for follower in form.followers for pair in follower.kkt().pairs]
 
 
+def leader_box(form: Form, variable: cp.Variable) -> Box:
+    """Return the variable's own box, cut down to the one around each of its budgets."""
+    box = form.region.boxes[variable]
+    for distance, radius in form.region.balls:
+        if distance.variable is variable:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                reach = np.where(distance.weights > 0, radius / distance.weights, np.inf)
+            box &= Box(distance.centre - reach, distance.centre + reach)
+    return box
+
+
 def assemble(form: Form) -> Program:
     """Return the equilibrated program. Nothing in the problem may be `untranslatable`."""
     z, systems = Lifter(), [follower.kkt() for follower in form.followers]
@@ -41,7 +51,7 @@ def assemble(form: Form) -> Program:
     _add_pairs(z, [pair for system in systems for pair in system.pairs])
     z.zeros += [z.rows(expression) for system in systems for expression in equations(system)]
     for follower in form.followers:
-        for variable, box in model_boxes(follower, lambda data: Box(*z.interval(z.rows(data)))).items():
+        for variable, box in follower.solution_boxes(lambda data: Box(*z.interval(z.rows(data)))).items():
             z.narrow(z.places[variable], *box)
     for constraint in (*(limit for limit in form.limits if read_box(limit) is None), *form.goals):
         z.require(freeze_parameters(constraint))

@@ -9,7 +9,6 @@ from bilevel.expressions.lifting import unliftable
 from bilevel.expressions.printing import Printer
 from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.expressions.terms import Term
-from bilevel.followers.learners.model import LinearModel
 from bilevel.modelling.form import Form
 from bilevel.modelling.reformulation.assembly import conditions
 
@@ -26,7 +25,7 @@ def size(form: Form) -> int:
 def oversize(form: Form) -> str | None:
     """Count the variables. Nothing is built for a problem that is far too large."""
     # Such a learner has a multiplier or a nonlinear term for each row.
-    rows = sum(f.X.shape[0] for f in form.followers if isinstance(f, LinearModel) and not f.is_affine())
+    rows = sum(f.training_rows for f in form.followers if not f.is_affine())
     count = max(rows, sum(variable.size for variable in (*form.leaders, *form.model_variables)))
     if count > MAX_SIZE or (count := size(form)) > MAX_SIZE:
         return f"it has at least {count} scalar variables and multipliers, and the limit is {MAX_SIZE}"

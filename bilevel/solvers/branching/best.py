@@ -19,7 +19,7 @@ class BestPoint:
     """
 
     def __init__(self, gap: float, resolution: float) -> None:
-        """A bound leaves no gap if it is within the share `gap` of the value, or within `resolution`."""
+        """A bound leaves no gap if it is within the share `gap` of the value, or both are near 0."""
         self.z: Array | None = None
         self.value, self.is_unbounded = np.inf, False
         self.gap, self.resolution = gap, resolution
@@ -27,13 +27,14 @@ class BestPoint:
     @property
     def cutoff(self) -> float:
         """A lower bound that would leave no gap."""
-        allowed = max(self.gap * abs(self.value), self.resolution)
-        return self.value - 0.9 * allowed if self.value < np.inf else np.inf
+        if abs(self.value) <= self.resolution:
+            return min(self.value, -0.9 * self.resolution)
+        return self.value - 0.9 * self.gap * abs(self.value) if self.value < np.inf else np.inf
 
     def offer(self, piece: Program, z: Array) -> Array | None:
         """Keep the piece's accurate optimum near `z` if it is the best. Return it, if there is one."""
         accurate = polished(piece, z)
-        if (accurate is None or piece.nonconvex) and descent_ray(piece, z) is not None:
+        if (accurate is None or piece.definitions) and descent_ray(piece, z) is not None:
             base = polished(replace(piece, cost=0 * piece.cost), z)
             if base is not None and (ray := descent_ray(piece, base)) is not None:
                 self.is_unbounded |= self._accepts_ray(piece, base, ray)

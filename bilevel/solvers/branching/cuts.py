@@ -80,7 +80,7 @@ def _usable(parts: list[Rows]) -> Rows:
     """Drop the rows that an infinite bound or slope has spoilt, and scale the others."""
     rows = Rows(sp.vstack(parts, format="csr"))
     sizes = abs(rows[:, 1:]).sum(axis=1)
-    kept = np.flatnonzero((sizes < _STEEPEST) & np.isfinite(abs(rows).sum(axis=1)))
+    kept = np.flatnonzero((sizes < _STEEPEST) & (abs(rows).sum(axis=1) < _STEEPEST**2))
     return times(1 / np.sqrt(sizes[kept]), rows[kept])
 
 

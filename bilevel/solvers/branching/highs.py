@@ -15,8 +15,9 @@ _SETTINGS = {
     "dual_feasibility_tolerance": 1e-9,
     "mip_feasibility_tolerance": 1e-9,
     "mip_abs_gap": 1e-9,
-    # Smaller coefficients are dropped. This is the least that HiGHS allows.
+    # HiGHS drops smaller coefficients, and refuses larger ones. These are the widest limits that it allows.
     "small_matrix_value": 1e-12,
+    "large_matrix_value": np.inf,
 }
 _STATUS = highspy.HighsModelStatus
 _STOPS = {

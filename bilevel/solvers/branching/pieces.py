@@ -15,6 +15,7 @@ from bilevel.solvers.branching.cuts import linearisations
 from bilevel.solvers.branching.polyhedron import Polyhedron
 from bilevel.solvers.branching.program import Program
 from bilevel.solvers.problems import solve
+from bilevel.solvers.tolerances import BACKWARD_ERROR, FIRST_ORDER_ACCURACY
 
 #: Trust regions for what must be linearised. The error left is the square of the last.
 _RADII = (1e-3, 3e-5, 1e-6)
@@ -42,7 +43,11 @@ def polished(piece: Program, z: Array) -> Array | None:
     if not piece.definitions:
         return Polyhedron(piece.zeros, piece.negatives).minimise(piece.cost, piece.lower, piece.upper)[1]
     if not piece.nonconvex:
-        return _convex_optimum(piece)
+        # An interior-point solver stumbles over a very loose bound, where a vertex does not.
+        given = piece.completed(z)
+        points = [_convex_optimum(piece), given if piece.excess(given) <= BACKWARD_ERROR else None]
+        points = [_on_face(piece, point) for point in points if point is not None]
+        return min(points, key=piece.value, default=None)
     moving, found = piece.nonconvex_arguments, None
     for radius in _RADII:
         z = piece.completed(np.clip(z, piece.lower, piece.upper))
@@ -94,12 +99,13 @@ def _convex_optimum(piece: Program) -> Array | None:
     problem, z = piece.as_cvxpy()
     if np.any(piece.lower > piece.upper) or not solve(problem).is_solved:
         return None
-    found = piece.completed(np.clip(z.value, piece.lower, piece.upper))
-    return _on_face(piece, found) if problem.is_qp() and len(found) <= _MAX_DENSE else found
+    return piece.completed(np.clip(z.value, piece.lower, piece.upper))
 
 
 def _on_face(piece: Program, z: Array) -> Array:
-    """Return a quadratic program's optimum on the face near the interior point `z`, if it is better."""
+    """Return a quadratic program's optimum on the face near `z`, if it is better."""
+    if len(z) > _MAX_DENSE or len(piece.cost_squares) < len(piece.definitions):
+        return z
     slopes, curvature = piece.cost.copy(), np.zeros(len(z))
     for column, _, (argument,) in piece.definitions:
         curvature[argument] += 2 * piece.cost[column]
@@ -111,6 +117,7 @@ def _on_face(piece: Program, z: Array) -> Array:
     residual = np.concatenate([(slopes + curvature * z)[1:], active @ z])
     step = lstsq(matrix, -residual, cond=1e-12, lapack_driver="gelsy")[0]
     exact = piece.completed(z + np.append(0.0, step[: len(z) - 1]))
-    excess = np.max(np.concatenate([negatives @ exact, np.abs(piece.zeros @ exact)]), initial=0.0)
-    is_better = piece.value(exact) <= piece.value(z) + piece.resolution * max(1.0, abs(piece.cost @ z))
-    return np.clip(exact, piece.lower, piece.upper) if is_better and excess <= 1e-11 * abs(exact).max() else z
+    is_better = piece.cost @ (exact - z) <= FIRST_ORDER_ACCURACY * max(1.0, abs(piece.cost @ z))
+    return (
+        np.clip(exact, piece.lower, piece.upper) if is_better and piece.excess(exact) <= BACKWARD_ERROR else z
+    )

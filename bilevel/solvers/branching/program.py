@@ -68,10 +68,19 @@ class Program:
         """The point within the bounds that is nearest to 0."""
         return np.asarray(np.clip(0.0, self.lower, self.upper))
 
-    @property
+    @cached_property
     def resolution(self) -> float:
-        """The difference in the true objective that a solver's tolerances hide."""
-        return FIRST_ORDER_ACCURACY * self.unit
+        """A true objective that is nearer 0 than this counts as 0.
+
+        It follows the smallest constant and the smallest cost, so that no loose bound or large penalty
+        can raise it.
+        """
+        rows = sp.vstack([self.zeros, self.negatives], "csr")[:, [0]]
+        known = np.abs(np.concatenate([rows.data, self.lower, self.upper]))
+        sizes = np.full(len(self.cost), known[known > 0].min())
+        sizes[[item.column for item in self.definitions]] **= 2
+        costs = np.abs(self.cost * sizes)[1:]
+        return float(FIRST_ORDER_ACCURACY * self.unit * np.min(costs[costs > 0], initial=1.0))
 
     def value(self, z: Array) -> float:
         """Return the true objective."""
@@ -81,6 +90,13 @@ class Program:
         """Return the true values of the variables."""
         return {variable: np.array((self.scale * z)[place]) + 0.0 for variable, place in self.places.items()}
 
+    def columns(self, point: Point) -> Array:
+        """Invert `point`. The columns that it does not give are 0."""
+        z = np.eye(1, len(self.cost))[0]
+        for variable, place in self.places.items():
+            z[place] = point.get(variable, 0.0) / self.scale[place]
+        return z
+
     def completed(self, z: Array) -> Array:
         """Return `z` with each defined column computed from its arguments."""
         z = z.copy()
@@ -88,6 +104,14 @@ class Program:
             for column, function, arguments in self.definitions:
                 z[column] = np.nan_to_num(function.formula(np, *z[list(arguments)]))
         return z
+
+    def excess(self, z: Array) -> float:
+        """Return the worst violation of a row or bound, relative to its terms where they are above 1."""
+        rows = sp.vstack(
+            [self.zeros, -self.zeros, self.negatives, self.bounds_as_rows(np.arange(1, len(z)))], "csr"
+        )
+        with np.errstate(all="ignore"):
+            return float(np.max(rows @ z / np.maximum(1.0, abs(rows) @ np.abs(z)), initial=0.0))
 
     def errors(self, z: Array, definitions: Sequence[Definition] | None = None) -> Array:
         """Return how far each defined column is from its function, relatively, on a side that matters."""
@@ -104,9 +128,8 @@ class Program:
 
     def as_cvxpy(self) -> tuple[cp.Problem, cp.Expression]:
         """Return a convex program without pairs as a cvxpy problem, and its z, yet to be completed."""
-        in_rows = {*self.zeros.indices.tolist(), *self.negatives.indices.tolist()}
-        # A square that is only in the cost stays a square: a quadratic program is solved more accurately.
-        squares = [d for d in self.definitions if d.function is SQUARE and d.column not in in_rows]
+        # These stay squares: a quadratic program is solved more accurately than its epigraph.
+        squares = self.cost_squares
         columns, arguments = np.array([(d.column, *d.arguments) for d in squares], int).reshape(-1, 2).T
         lower, upper = self.lower.copy(), self.upper.copy()
         lower[columns] = upper[columns] = 0.0
@@ -123,6 +146,12 @@ class Program:
                 constraints.append(function.curvature * (function.atom(z[list(inputs)]) - z[column]) <= 0)
         objective = self.cost @ z + (self.cost[columns] @ cp.square(z[arguments]) if squares else 0.0)
         return cp.Problem(cp.Minimize(objective), constraints), z
+
+    @cached_property
+    def cost_squares(self) -> list[Definition]:
+        """The squares that are in no row."""
+        in_rows = {*self.zeros.indices.tolist(), *self.negatives.indices.tolist()}
+        return [d for d in self.definitions if d.function is SQUARE and d.column not in in_rows]
 
     @cached_property
     def sides(self) -> Array:

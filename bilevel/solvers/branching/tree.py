@@ -169,7 +169,7 @@ class Tree:
         visits = self._visits[key]
         is_exact = not ray.any() and np.all(program.errors(z) <= NEGLIGIBLE)
         # A piece that is not convex has a new local optimum for each start, and each costs some solves.
-        if is_new := visits == 1 or (bool(program.nonconvex) and (is_exact or visits.bit_count() == 1)):
+        if is_new := visits == 1 or is_exact or (bool(program.nonconvex) and visits.bit_count() == 1):
             self._optima[key] = self.best.offer(piece, z)
         if is_exact or not program.definitions:
             if (cut := self.best.exclusion(program, z)) is not None:

@@ -14,11 +14,16 @@ from bilevel.solvers.scaling import fit_exponents
 #: The weight in the fit of bounds, which may be loose, and of the cost, whose terms may differ on purpose.
 #: They settle the units that the rows leave open.
 _HINT = 1e-2
+#: An entry of a point under this share of the largest may stand for 0, and gives no unit.
+_SIGNIFICANT = 1e-5
 
 
-def equilibrated(program: Program) -> Program:
-    """Return the same program with coefficients and typical values near 1."""
-    scale = np.exp2(_exponents(program))
+def equilibrated(program: Program, near: Array | None = None) -> Program:
+    """Return the same program with coefficients and typical values near 1.
+
+    `near` has the sizes of some columns at a good point, and 0 for others. They overrule the constants.
+    """
+    scale = np.exp2(_exponents(program, near))
     cost = program.cost * scale
     unit = float(np.max(np.abs(cost[1:]), initial=0.0)) or 1.0
 
@@ -41,7 +46,7 @@ def equilibrated(program: Program) -> Program:
     )
 
 
-def _exponents(program: Program) -> Array:
+def _exponents(program: Program, near: Array | None) -> Array:
     """Return whole exponents of two, so that scaling a column rounds nothing."""
     ties, bounds = _ties(program), program.bounds_as_rows(np.arange(1, len(program.cost)))
     cost = Rows(np.append(0.0, program.cost[1:])[None])
@@ -49,7 +54,13 @@ def _exponents(program: Program) -> Array:
     entries.eliminate_zeros()
     design = sp.hstack([ties[entries.col], sp.eye_array(entries.shape[0], format="csr")[entries.row]], "csr")
     weights = np.where(entries.row < program.zeros.shape[0] + program.negatives.shape[0], 1.0, _HINT)
-    return np.asarray(ties @ np.rint(fit_exponents(design, np.abs(entries.data), weights)[: ties.shape[1]]))
+    sizes = np.abs(entries.data)
+    if near is not None:
+        known = np.flatnonzero(near > _SIGNIFICANT * near[1:].max())
+        weights[entries.col == 0] = _HINT**2
+        design = sp.vstack([design, sp.hstack([ties[known], Rows((len(known), entries.shape[0]))])], "csr")
+        sizes, weights = np.append(sizes, 1 / near[known]), np.append(weights, np.ones(len(known)))
+    return np.asarray(ties @ np.rint(fit_exponents(design, sizes, weights)[: ties.shape[1]]))
 
 
 def _ties(program: Program) -> Rows:

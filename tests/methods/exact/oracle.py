@@ -88,10 +88,10 @@ def random_instance(seed, kind="plain"):
     return Instance(nx, leader, followers, int(rng.integers(1, nx + 1)) if kind == "integer" else 0, prices)
 
 
-def rescaled(instance, seed, columns=False):
-    """Multiply each row and follower's objective by 1e-3 to 1e3, and perhaps change each variable's unit."""
+def rescaled(instance, seed, decades=0):
+    """Multiply each row and follower's objective by 1e-3 to 1e3, and each variable's unit by 10^±decades."""
     rng, instance = np.random.default_rng(seed), copy.deepcopy(instance)
-    units = 10.0 ** (rng.uniform(-2, 2, len(instance.leader["c"])) * columns)
+    units = 10.0 ** rng.uniform(-decades, decades, len(instance.leader["c"]))
     units[: instance.whole] = 1.0
     for k, level in enumerate([instance.leader, *instance.followers]):
         weight = 10.0 ** rng.uniform(-3, 3) if k else 1.0

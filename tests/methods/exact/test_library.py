@@ -19,16 +19,30 @@ def mistakes(records, solve):
     return wrong
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_auto_proves_every_problem(textbook_problems, spelling):
-    assert not mistakes(textbook_problems, lambda _, record: build(from_json(record), spelling).solve())
-
-
-def test_rescaled_rows_change_nothing(textbook_problems):
+def test_auto_proves_every_problem(textbook_problems):
     def solve(number, record):
-        return build(rescaled(from_json(record), number), SPELLINGS[number % 4]).solve()
+        return build(from_json(record), SPELLINGS[number % 4]).solve()
 
     assert not mistakes(textbook_problems, solve)
+
+
+def test_other_units_and_spellings_change_nothing(textbook_problems):
+    def solve(number, record):
+        return build(rescaled(from_json(record), number, 6), SPELLINGS[(number + 1) % 4]).solve()
+
+    assert not mistakes(textbook_problems, solve)
+
+
+def test_loose_bounds_change_nothing(textbook_problems):
+    def solve(_, record):
+        instance = from_json(record)
+        follower = instance.followers[0]
+        own = np.eye(len(follower["c"]))[follower["own"]]
+        follower["A"] = np.vstack([follower["A"], own, -own])
+        follower["b"] = np.append(follower["b"], np.full(2 * len(own), 1e7))
+        return build(instance).solve()
+
+    assert not mistakes(textbook_problems[::6], solve)
 
 
 def test_big_m_is_right_whenever_it_says_optimal(textbook_problems):

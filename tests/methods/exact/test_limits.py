@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 
 import bilevel as bl
+from bilevel.expressions.regions import Box
 from bilevel.methods.base import Run
 from bilevel.methods.exact.global_ import scope, search
+from bilevel.solvers.branching import tree
+from bilevel.solvers.branching.runs import Claim, Stop
+from bilevel.solvers.branching.scip import run_scip
 from tests.methods.exact.cases import hard_linear_problem, named, script
+
+
+@pytest.fixture(autouse=True)
+def short_first_tree(monkeypatch):
+    """Small problems then reach SCIP."""
+    monkeypatch.setattr(search, "_FIRST_SOLVES", 20)
 
 
 def assert_has_gap(problem, result, note):
@@ -30,12 +40,30 @@ def test_a_node_limit_leaves_a_checked_point_and_a_valid_bound():
 
 
 def test_a_time_limit_leaves_a_checked_point_and_a_bound(monkeypatch):
-    # The clock stands still, so that SCIP gets its second however slow the machine.
-    monkeypatch.setattr(Run, "seconds_left", 1.0)
-    problem = hard_linear_problem()
-    result = problem.solve("global", time_limit=100)
-    assert result.status == "feasible"
-    assert bl.teaching.relaxation(problem).solve() - 1e-6 <= result.bound < result.value - 1
+    # The time runs out in SCIP, however slow the machine.
+    def run_out(program, limits, *rest):
+        monkeypatch.setattr(Run, "seconds_left", 0.0)
+        return run_scip(program, limits._replace(seconds=0.1), *rest)
+
+    monkeypatch.setattr(search, "run_scip", run_out)
+    problem = hard_linear_problem(7, 14, 14)
+    result = problem.solve("global", time_limit=np.inf)
+    assert_has_gap(problem, result, "time limit")
+    assert bl.teaching.relaxation(problem).solve() - 1e-6 <= result.bound
+
+
+def test_under_auto_a_time_limit_leaves_no_worse_point_than_scp_finds(monkeypatch):
+    def run_out(*_):
+        monkeypatch.setattr(Run, "seconds_left", 0.0)
+        return ()
+
+    problem = hard_linear_problem(3, 8, 8)
+    local = problem.solve("scp")
+    monkeypatch.setattr(search, "_FIRST_SHARE", 0.0)
+    monkeypatch.setattr(search.Search, "_rescale", run_out)
+    result = problem.solve(time_limit=1e3)
+    assert result.method == "global"
+    assert result.value <= local.value + 1e-9 * abs(local.value)
 
 
 def test_no_time_at_all_is_not_an_error():
@@ -46,16 +74,45 @@ def test_no_time_at_all_is_not_an_error():
 
 def test_ctrl_c_returns_the_best_point_and_the_bound(monkeypatch):
     monkeypatch.setattr(search.Search, "_report", lambda self, value: _thread.interrupt_main())
-    problem = hard_linear_problem()
+    problem = hard_linear_problem(7, 14, 14)
     assert_has_gap(problem, problem.solve("global"), "Interrupted")
 
 
-def test_auto_does_not_search_for_ever(monkeypatch):
+def test_auto_stops_after_the_same_work_on_any_machine(monkeypatch):
     monkeypatch.setattr(scope, "_PATIENCE", 1e4)
-    result = hard_linear_problem().solve()
-    assert (result.method, result.status) == ("global", "local")
+    monkeypatch.setattr(tree, "_CHALLENGE_SOLVES", 10)
+    problem = hard_linear_problem(4, 8, 8)
+    result = problem.solve()
+    assert result.method == "global"
     assert result.gap > 1e-3
     assert any("time_limit=" in note for note in result.notes)
+    monkeypatch.setattr(Run, "elapsed", 1e6)
+    slow = problem.solve()
+    assert (slow.status, slow.value, slow.bound) == (result.status, result.value, result.bound)
+
+
+def test_a_false_claim_of_scip_is_overruled(monkeypatch):
+    problem = hard_linear_problem(2, 6, 6)
+    best = problem.solve("global")
+    monkeypatch.setattr(search, "run_scip", lambda *_: Claim(Stop.FINISHED, (), np.inf, 1))
+    monkeypatch.setattr(search, "_FIRST_SOLVES", 1)
+    result = problem.solve("global")
+    assert (result.status, result.value) == ("optimal", pytest.approx(best.value))
+
+
+def test_a_proof_that_the_tree_cannot_finish_is_credited_to_scip(monkeypatch):
+    monkeypatch.setattr(tree, "_MAX_CHALLENGE", 1)
+    result = hard_linear_problem(4, 8, 8).solve("global")
+    assert (result.status, result.notes) == ("optimal", (tree.unchecked_note("SCIP"),))
+
+
+def test_a_bound_from_a_wrong_reformulation_is_withdrawn(monkeypatch):
+    x, y = cp.Variable(bounds=[0, 2]), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(cp.square(y - x)), [y >= 0], variables=[y])
+    monkeypatch.setattr(follower, "solution_boxes", lambda _: {y: Box(0.0, 1.0)})
+    result = bl.Problem(cp.Maximize(y), [follower]).solve("global")
+    assert (result.status, result.bound) == ("feasible", None)
+    assert "withdrawn" in result.notes[0]
 
 
 def test_a_start_at_the_other_local_optimum_does_not_mislead():

@@ -99,6 +99,19 @@ def test_a_monopolist_sets_the_textbook_price():
     np.testing.assert_allclose(price.value[:2], [3, 4], atol=1e-6)
 
 
+def test_a_generator_withholds_capacity_hour_by_hour():
+    """It earns the clearing price, a multiplier. Each hour, it chooses which rival sets that."""
+    demand = np.random.default_rng(1).uniform(55, 90, 24)
+    offer, own = cp.Variable(24, bounds=[0, 70]), cp.Variable(24, nonneg=True)
+    cheap, dear = cp.Variable(24, bounds=[0, 50]), cp.Variable(24, bounds=[0, 100])
+    balance = own + cheap + dear == demand
+    cost = cp.sum(20 * cheap + 60 * dear)
+    market = bl.Argmin(cp.Minimize(cost), [own <= offer, balance], variables=[own, cheap, dear])
+    result = bl.Problem(cp.Maximize(-market.dual(balance) @ own), [market]).solve()
+    best = np.maximum(60 * (demand - 50), 20 * np.minimum(demand, 70)).sum()
+    assert (result.status, result.value, result.method) == ("optimal", pytest.approx(best), "global")
+
+
 def test_a_toll_with_no_way_round_is_unbounded():
     toll, flow = cp.Variable(nonneg=True), cp.Variable()
     drivers = bl.Argmin(cp.Minimize((1 + toll) * flow), [flow >= 2], variables=[flow])

@@ -27,7 +27,7 @@ def optimum(kind, seed):
 def problem(kind, seed):
     """Seeds go through the spellings, as they are, with rows rescaled, and with columns rescaled too."""
     instance, scaling = random_instance(seed, kind), seed // 4 % 3
-    return build(rescaled(instance, seed, scaling == 2) if scaling else instance, SPELLINGS[seed % 4])
+    return build(rescaled(instance, seed, 2 * (scaling == 2)) if scaling else instance, SPELLINGS[seed % 4])
 
 
 def status_of(value):
@@ -57,6 +57,16 @@ def test_auto_agrees_with_enumeration(kind, seed):
     result = problem(kind, seed).solve()
     assert result.status == status_of(optimum(kind, seed))
     assert_no_false_claim(result, optimum(kind, seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["plain", "integer"])
+def test_the_answer_is_the_same_in_any_units(kind, seed):
+    instance, weight = rescaled(random_instance(seed, kind), seed, 6), 1e-10 if seed % 2 else 1e10
+    instance.leader |= {key: weight * instance.leader[key] for key in ("Q", "c")}
+    result = build(instance).solve("global")
+    assert result.status == status_of(optimum(kind, seed))
+    assert result.value / weight == pytest.approx(optimum(kind, seed), rel=1e-6, abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["plain", "integer", "dual"])

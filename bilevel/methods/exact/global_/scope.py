@@ -7,8 +7,7 @@ from bilevel.expressions.lifting.columns import PRODUCT, SQUARE
 from bilevel.expressions.rewriting import walk
 from bilevel.followers.base import Follower
 from bilevel.modelling.form import Form
-from bilevel.modelling.reformulation.assembly import all_pairs, assemble, conditions
-from bilevel.modelling.reformulation.implied import leader_box
+from bilevel.modelling.reformulation.assembly import all_pairs, assemble, conditions, leader_box
 from bilevel.modelling.reformulation.obstacles import (
     nonconvex_leader,
     oversize,

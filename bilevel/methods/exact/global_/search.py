@@ -18,6 +18,8 @@ from bilevel.solvers.branching.program import Program
 from bilevel.solvers.branching.runs import Claim, Limits, Stop
 from bilevel.solvers.branching.scip import Window, run_scip
 from bilevel.solvers.branching.tree import Tree, unchecked_note
+from bilevel.solvers.branching.units import equilibrated
+from bilevel.solvers.tolerances import BACKWARD_ERROR
 
 #: The linear programs that the tree gets before anything else is tried. Textbook problems need fewer.
 _FIRST_SOLVES = 1000
@@ -25,6 +27,8 @@ _FIRST_SOLVES = 1000
 _BLOCK_SOLVES = 2000
 #: Under "auto" they get at most this share of a time limit. The local method may then use all the rest.
 _FIRST_SHARE = 0.1
+#: Units are too coarse if no variable of a good point is this large. Squares then drown in tolerances.
+_COARSE = 1e-2
 _FIRST_FLOOR, _LAST_FLOOR = -1e3, -1e8
 _MAX_RUNS = 200
 
@@ -47,16 +51,16 @@ class Search:
 
     def solve(self) -> Proposal:
         """Return the best checked point, with what was proved about it."""
-        best, tree = self.best, self.tree
+        best = self.best
         try:
             bound = max(self._search(), self.bound)
         except KeyboardInterrupt:
             if best.point is None:
                 raise
-            note, bound = "Interrupted: this is the best checked point so far.", max(self.bound, tree.bound)
-            return Proposal(Status.FEASIBLE, best.point, bound if bound > -np.inf else None, notes=(note,))
+            bound = max(self.bound, self.tree.bound)
+            return Proposal(Status.FEASIBLE, best.point, bound if bound > -np.inf else None, interrupted=True)
         notes = () if bound >= best.cutoff else self._why_open(bound)
-        if bound > max(self.bound, tree.bound):
+        if bound > max(self.bound, self.tree.bound):
             notes += (unchecked_note("SCIP"),)
         found = best.proposal(bound, "SCIP" if self.claim.nodes else "HIGHS", *notes)
         is_cut_short = self._nodes_left() <= 0 or self.claim.stop == Stop.TIME_LIMIT or self.run.expired
@@ -64,7 +68,7 @@ class Search:
         return replace(found, status=Status.LOCAL) if is_local else found
 
     def _search(self) -> float:
-        best, tree, program, run = self.best, self.tree, self.program, self.run
+        best, run = self.best, self.run
         if run.has_own_start or best.has_learner:
             best.check(run.start)
         if run.is_automatic and run.time_limit is not None:
@@ -73,8 +77,9 @@ class Search:
         was_paused, self._pause = self._is_late(), np.inf
         if not self._is_settled() and (run.is_automatic or best.point is None):
             best.improve(run.start)
-        if was_paused:
+        if self._rescale() or was_paused:
             self._grow_first_trees()
+        program, tree = self.program, self.tree
         if program.nonconvex:
             self._polish()
         if self._is_settled():
@@ -87,6 +92,18 @@ class Search:
         if program.nonconvex or tree.bound < best.cutoff:
             self._polish()
         return bound
+
+    def _rescale(self) -> bool:
+        """Start a new tree in units that suit the best point, if loose bounds had suggested coarse ones."""
+        if self._is_settled() or self.best.point is None:
+            return False
+        z = np.abs(self.program.columns(self.best.point))
+        if not BACKWARD_ERROR < z[1:].max() < _COARSE:
+            return False
+        self.bound = max(self.bound, self.tree.bound)
+        self.program = self.best.program = equilibrated(self.program, z)
+        self.tree = Tree(self.program, self.best, self._is_late)
+        return True
 
     def _polish(self) -> None:
         if self.best.point is not None and not (self.best.is_local or self.best.is_unbounded):
@@ -150,7 +167,7 @@ class Search:
             return Window(floor)
         is_empty = bool(program.nonconvex)
         # Otherwise the best point stays inside, so that SCIP is caught out if it calls the rest infeasible.
-        allowed = best.value - best.cutoff
+        allowed = max(best.value - best.cutoff, program.resolution)
         margin = -0.9 * allowed if is_empty else 1e-3 * (program.unit + abs(best.value))
         ceiling = (best.value + margin) / program.unit - program.cost[0]
         magnification = float(np.clip(1e-6 * program.unit / allowed, 1e2, 1e4))
