@@ -11,7 +11,7 @@ from bilevel.arrays import Point
 from bilevel.errors import DataError, MethodError, NoResponseError, SolverError
 from bilevel.expressions.regions import attribute_box, read_relation
 from bilevel.expressions.values import current_values, value_at
-from bilevel.followers.argmin import Argmin
+from bilevel.followers.argmin import as_argmin
 from bilevel.methods.base import Run
 from bilevel.methods.checking import checked_result
 from bilevel.methods.exact import global_
@@ -49,7 +49,7 @@ def relaxation(problem: Problem) -> cp.Problem:
     """
     form = problem.normal_form()
     return in_own_sense(
-        form, [item for f in form.followers if isinstance(f, Argmin) for item in f.constraints]
+        form, [item for f in form.followers if (inner := as_argmin(f)) for item in inner.constraints]
     )
 
 

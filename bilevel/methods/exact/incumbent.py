@@ -65,8 +65,11 @@ class Incumbent(BestPoint):
             self.run.record(self.point, found.risk, found.effort, found.violation)
         return value
 
-    def improve(self, start: Point | None = None) -> None:
-        """Run the local method, where it applies, from `start` or else from the best point."""
+    def improve(self, start: Point | None = None, *, strictly: bool = False) -> None:
+        """Run the local method, where it applies, from `start` or else from the best point.
+
+        `strictly` admits no point that owes its value to the feasibility tolerance.
+        """
         first = {
             variable: (start or self.point or self.run.start)[variable] for variable in self.form.leaders
         }
@@ -81,7 +84,7 @@ class Incumbent(BestPoint):
                 local = _LOCAL_METHOD.solve(form, run, scp.Options())
         finally:
             for point in filter(None, (run.best, run.latest, local.point)):
-                value = self.check(point)
+                value = self.check(point, _STRICT if strictly else None)
         if local.status == Status.LOCAL and not self.form.integers and value < np.inf:
             self.is_local |= value - self.value <= self.value - self.cutoff
 

@@ -15,6 +15,8 @@ from bilevel.solvers.tolerances import FIRST_ORDER_ACCURACY
 
 #: A bound on an integer that is this near a whole number is that number, as 0.3 / 0.1 is 3.
 _WHOLE = 1e-9
+#: In equilibrated units. A follower is judged relative to its own terms, so it would take 1e-17 in earnest.
+_ROUNDING = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +89,9 @@ class Program:
         return float(self.unit * self.cost @ z)
 
     def point(self, z: Array) -> Point:
-        """Return the true values of the variables."""
-        return {variable: np.array((self.scale * z)[place]) + 0.0 for variable, place in self.places.items()}
+        """Return the true values of the variables, with rounding errors around 0 removed."""
+        true = np.where(np.abs(z) > _ROUNDING, self.scale * z, 0.0)
+        return {variable: np.array(true[place]) for variable, place in self.places.items()}
 
     def columns(self, point: Point) -> Array:
         """Invert `point`. The columns that it does not give are 0."""

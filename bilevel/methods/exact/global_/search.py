@@ -107,7 +107,7 @@ class Search:
 
     def _polish(self) -> None:
         if self.best.point is not None and not (self.best.is_local or self.best.is_unbounded):
-            self.best.improve()
+            self.best.improve(strictly=self._is_settled())
 
     def _grow_first_trees(self) -> None:
         program, best = self.program, self.best
