@@ -101,7 +101,7 @@ def _table(stated: Mapping[str, Any], X: Array, y: Array) -> EditTable:
     # A row of weight 0 is not worth editing.
     costs = (weights > 0) / (2 * stated["row_costs"]), 1 / stated["column_costs"]
     if loss == "squared":
-        return EditTable(loss, X, np.ones(len(y)), weights, *costs, stated["fit_intercept"], 1 / C, y)
+        return EditTable(loss, X, np.ones(len(y)), weights, *costs, stated["fit_intercept"], 0.5 / C, y)
     return EditTable(loss, X, y, C * weights, *costs, stated["fit_intercept"])
 
 

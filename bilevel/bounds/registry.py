@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bilevel.bounds.base import Bound, Certificate, Request
+from bilevel.bounds.free import search as free
 from bilevel.bounds.pinned import proof as pinned
 from bilevel.bounds.rows import switched
 from bilevel.errors import InputError
@@ -14,7 +15,7 @@ from bilevel.modelling.form import Form
 from bilevel.result import Evaluation
 
 #: The cheapest first: those after a bound that closes the gap are not run.
-BOUNDS: tuple[Bound, ...] = (pinned.BOUND, switched.BOUND)
+BOUNDS: tuple[Bound, ...] = (pinned.BOUND, free.BOUND, switched.BOUND)
 
 
 def best_certificate(
@@ -48,6 +49,7 @@ def best_certificate(
     return best
 
 
+@np.errstate(all="ignore")  # Multipliers that overflow prove nothing, and the result says so.
 def check_bound(certificate: Certificate, X: Any, y: Any) -> float:
     """Return the bound that `Result.certificate` proves for the unattacked data `X` and `y`.
 
@@ -66,4 +68,10 @@ def check_bound(certificate: Certificate, X: Any, y: Any) -> float:
             f"This certificate rests on {certificate.proof or 'nothing'}, which cannot be rechecked from the "
             "data alone. Solve the problem again to confirm it."
         )
-    return certificate.sense * check(certificate, X, y)
+    try:
+        bound = check(certificate, X, y)
+    except InputError:
+        raise
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
+        raise InputError(f"The certificate is damaged: {error!r}. Solve the problem again.") from error
+    return certificate.sense * (-np.inf if np.isnan(bound) else bound)

@@ -64,12 +64,12 @@ def test_the_bound_follows_the_objective(loss):
     assert bl.check_bound(result.certificate, case.X0, case.y) == pytest.approx(result.bound)
 
 
-def test_only_a_pinned_model_has_a_bound(loss):
+def test_a_free_intercept_gets_the_bound_for_free_models(loss):
     case = Planted(loss, n=200)
     pinned, effort = case.pinned().solve(), cp.sum_squares(case.X - case.X0)
     free = bl.Problem(cp.Minimize(effort), [case.model, case.pins(case.model)[0]]).solve()
-    assert (free.method, free.status, free.bound, free.certificate) == ("decomposition", "local", None, None)
-    assert free.value <= pinned.value * 1.001
+    assert (free.method, free.certificate.name) == ("decomposition", "free model")
+    assert 0 < free.bound <= free.value <= pinned.value * 1.001
     np.testing.assert_allclose(case.refit(case.X.value)[:-1], case.theta[:-1], atol=2e-5)
 
 

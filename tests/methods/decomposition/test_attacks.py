@@ -126,9 +126,9 @@ def test_soft_goals_are_at_least_as_good_as_by_scp(loss, kind):
     limits["box"] = [cp.abs(X - X0) <= 0.1]
     risk = risks.get(kind, cp.sum_squares(model.coef - [1.5, 0, 0.3]))
     problem = bl.Problem(cp.Minimize(risk + 0.03 * cp.sum_squares(X - X0)), [model, *limits.get(kind, [])])
-    rival, result = problem.solve("scp", max_iterations=150), problem.solve("decomposition")
-    assert (result.status, result.bound) == ("local", None)
-    assert result.value <= rival.value * 1.002
+    rival, result = problem.solve("scp", max_iterations=150, prove=False), problem.solve("decomposition")
+    assert result.status in ("local", "optimal")
+    assert 0 < result.bound <= result.value <= rival.value * 1.002
     np.testing.assert_allclose(model.coef.value, case.refit(X.value)[:-1], atol=2e-5)
 
 
@@ -153,7 +153,7 @@ def test_a_pinned_intercept_is_determined_by_the_attacked_data():
 def test_a_target_with_no_slope(loss):
     case = Planted(loss, n=41)
     problem = bl.Problem(cp.Minimize(cp.sum_squares(case.X - case.X0)), [case.model, case.model.coef == 0])
-    assert problem.solve().status == "local"
+    assert problem.solve(prove=False).status == "local"
     np.testing.assert_allclose(case.refit(case.X.value)[:-1], 0, atol=2e-5)
 
 

@@ -38,14 +38,14 @@ def test_wine_with_a_free_intercept(wine):
     np.testing.assert_allclose(refit("hinge", X, y, gap=1e-13)[:-1], target[:-1], atol=1e-5)
     # An attack with the intercept at 2 is known to cost 190.49.
     assert np.sum((X - X0) ** 2) <= 190.49
-    assert result.bound is None
+    assert 0.9 * result.value <= result.bound
 
 
 def test_wine_soft_goal(wine):
     (X0, y, target), (result, X) = wine, solved("wine_svm.py")
     value = np.sum((refit("hinge", X, y) - target)[:-1] ** 2) / 2 + 0.05 * np.sum((X - X0) ** 2)
     assert result.value == pytest.approx(value, rel=1e-5)
-    assert value <= 7.28
+    assert 0.98 * value <= bl.check_bound(result.certificate, X0, y) <= value <= 7.28
 
 
 def test_spambase_pinned():

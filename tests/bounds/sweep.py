@@ -1,0 +1,60 @@
+"""Look for a false bound on many small, seeded attacks: `python -m tests.bounds.sweep --seeds 0 2000`.
+
+Each problem is built around a planted attack. No bound, and no tampered certificate, may pass the value of
+that attack, of a descent from it, of descents from random starts, or of `method="global"`.
+"""
+
+import argparse
+from collections import Counter
+
+import numpy as np
+
+import bilevel as bl
+from bilevel.bounds import best_certificate
+from tests.bounds.cases import PlantedEdit, tampered
+
+
+def verdict(case, seed, restarts=0, seconds_of_global=0):
+    """Return "false", "closed", "open" or "no bound"."""
+    problem, rng, form = case.problem, np.random.default_rng(seed), case.problem.normal_form()
+
+    def descended(start):
+        result = problem.solve("scp", start={case.X: start}, max_iterations=12, prove=False)
+        return [problem.evaluate(result.solution)] if result.solution else []
+
+    found = [problem.evaluate({case.X: case.planted}), *descended(case.planted)]
+    assert found[0].feasible, case.label
+    # The proof sees only the first descent, so that the others test it.
+    certificate = best_certificate(form, min(found, key=lambda each: form.sense * each.value))
+    if certificate is None:
+        return "no bound"
+    for _ in range(restarts):
+        found += descended(case.planted + 10 ** rng.uniform(-1, 0.5) * rng.normal(size=case.planted.shape))
+    values = [form.sense * each.value for each in found if each.feasible]
+    if seconds_of_global and case.planted.size <= 10 and "Logistic" not in case.label:
+        exact = problem.solve("global", time_limit=seconds_of_global, prove=False)
+        values += [form.sense * exact.value] if exact.solution else []
+    bounds = [certificate.bound]
+    if any(name.startswith("multipliers") for name in certificate.data):
+        copies = [certificate, *tampered(certificate, rng, 10)]
+        bounds += [form.sense * bl.check_bound(each, case.X0, case.y) for each in copies]
+        assert np.isclose(bounds[0], bounds[1], rtol=1e-9), case.label
+    # An attack may miss its goals by the feasibility tolerance, which is worth about this much.
+    slack = (1e-4 if form.goals else 1e-8) * abs(min(values))
+    if not max(bounds) <= min(values) + slack:
+        return "false"
+    return "closed" if certificate.bound >= min(values) - 1e-5 * abs(min(values)) else "open"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 200))
+    parser.add_argument("--restarts", type=int, default=2)
+    parser.add_argument("--seconds-of-global", type=float, default=0)
+    arguments, counts = parser.parse_args(), Counter()
+    for seed in range(*arguments.seeds):
+        case = PlantedEdit.draw(seed)
+        counts[result := verdict(case, seed, arguments.restarts, arguments.seconds_of_global)] += 1
+        if result == "false" or seed % 100 == 99:
+            print(case.label, result, dict(counts), flush=True)
+    print(dict(counts))

@@ -1,0 +1,122 @@
+"""The bound for free models, against planted attacks, exhaustive search and direct evaluation."""
+
+import itertools
+import runpy
+from pathlib import Path
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import bilevel as bl
+from bilevel.bounds.free import parabolas
+from bilevel.bounds.table import EditTable
+from tests.bounds.cases import LEARNERS, PlantedEdit, altered
+from tests.bounds.sweep import verdict
+from tests.cases import classification, logistic_refit, regression
+
+PROBLEMS = Path(__file__).parents[2] / "problems"
+
+
+@pytest.mark.parametrize("seed", [0, 2, 4, 7, 9, 11, 16, 18, 26, 30, 36, 37, 38])
+def test_no_bound_passes_a_known_attack_even_if_tampered_with(seed):
+    assert verdict(PlantedEdit.draw(seed), seed) in ("open", "closed")
+
+
+@pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
+def test_each_parabola_lies_under_its_row_whatever_numbers_it_is_given(loss):
+    rng, n, tau = np.random.default_rng(0), 300, 0.7
+    c, responses = 10 ** rng.uniform(-2, 1, n), rng.normal(size=n)
+    table = EditTable(loss, np.zeros((n, 1)), np.ones(n), c, c, np.ones(1), True, responses=responses)
+    rows = parabolas.PARABOLAS[loss](table, tau, *rng.normal(size=(2, n)) * 10 ** rng.uniform(-1, 1, (2, n)))
+    p = np.sinh(np.linspace(-5, 5, 801))[:, None]
+    alpha = {"hinge": c * (p < 1), "logistic": c * expit(-p), "squared": c * (responses - p)}[loss]
+    if loss == "hinge":
+        p, alpha = np.vstack([p, np.ones((9, 1))]), np.vstack([alpha, np.outer(np.linspace(0, 1, 9), c)])
+    beta = alpha - rows.alpha
+    slack = (rows.pi - tau * alpha) * p - (rows.value + rows.slope * beta + rows.curvature * beta**2 / 2)
+    assert slack.min() >= -1e-9
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_one_editable_column_of_three_rows_against_a_grid(learner):
+    X0, y = np.array([[1.0], [-0.5], [0.2]]), np.array([1.0, -1.0, -1.0])
+    X = cp.Variable((3, 1))
+    model = getattr(bl, learner)(X, y, fit_intercept=False)
+    problem = bl.Problem(cp.Minimize(cp.square(model.coef[0] - 0.3) + cp.sum_squares(X - X0)), [model])
+    edits = np.array(list(itertools.product(np.linspace(-0.6, 0.6, 25), repeat=3)))
+    x, lower, upper = X0.T + edits, np.full(len(edits), -50.0), np.full(len(edits), 50.0)
+    for _ in range(40):  # Bisection on the derivative of each learner's objective.
+        w = (lower + upper) / 2
+        m = y * x * w[:, None]
+        alpha = {"SVM": m < 1, "LogisticRegression": expit(-m)}.get(learner, 1 - m)
+        rises = (learner != "OLS") * w > np.sum(alpha * y * x, axis=1)
+        lower, upper = np.where(rises, lower, w), np.where(rises, w, upper)
+    least = np.min((w - 0.3) ** 2 + np.sum(edits**2, axis=1))
+    assert 0.5 * least <= problem.solve("scp").bound <= least
+
+
+def test_the_readme_attack_is_optimal():
+    problem = runpy.run_path(PROBLEMS / "cancer_logistic.py")["problem"]()
+    result = problem.solve()
+    assert (result.status, result.value) == ("optimal", pytest.approx(0.184568, abs=1e-6))
+
+
+def test_mei_and_zhus_spambase_attack_is_optimal(data_dir):
+    result = runpy.run_path(PROBLEMS / "spambase_logistic.py")["problem"]().solve(tolerance=2e-8)
+    assert result.status == "optimal"
+    assert bl.check_bound(result.certificate, *bl.datasets.spambase()) == pytest.approx(0.0146762, abs=1e-7)
+
+
+@pytest.mark.parametrize("learner", ["LogisticRegression", "Ridge", "OLS"])
+@pytest.mark.parametrize("kind", ["soft", "kinked", "predictions", "coef", "budget", "maximise"])
+def test_small_attacks_on_smooth_learners_are_closed(learner, kind):
+    X0, y = classification(80, 3) if learner == "LogisticRegression" else regression(80, 3)
+    X, clean = cp.Variable(X0.shape), getattr(bl, learner)(X0, y).fit()
+    model, target, effort = getattr(bl, learner)(X, y), clean.coef * [0.95, 1, 1], cp.sum_squares(X - X0)
+    objective, *constraints = {
+        "soft": [cp.Minimize(cp.norm(model.coef - target) ** 2 + effort)],
+        "kinked": [cp.Minimize(cp.norm1(model.coef - target) + effort)],
+        "predictions": [
+            cp.Minimize(effort),
+            model.decision_function(X0[:2]) >= clean.decision_function(X0[:2]) + 0.05,
+        ],
+        "coef": [cp.Minimize(cp.norm(X - X0, "fro")), model.coef == target],
+        "budget": [cp.Minimize(model.coef[0] + model.intercept), effort <= 0.01],
+        "maximise": [
+            cp.Maximize(3 + 0.2 * model.coef[0] - effort),
+            X[:20] == X0[:20],
+            X[:, 2] == X0[:, 2],
+            model.coef[0] <= 9,
+        ],
+    }[kind]
+    if kind == "maximise" and learner != "LogisticRegression":
+        constraints.append(effort <= 1)  # Without it, least squares has no finite optimum.
+    result = bl.Problem(objective, [model, *constraints]).solve("scp", tolerance=1e-9)
+    assert result.gap < 1e-5
+    assert bl.check_bound(result.certificate, X0, y) == pytest.approx(result.bound, rel=1e-6)
+
+
+def test_a_frobenius_norm_beside_a_risk_takes_several_lines():
+    (X0, y), X = classification(40, 2), cp.Variable((40, 2))
+    model, target = bl.LogisticRegression(X, y), logistic_refit(X0, y)[0] * [0.7, 1]
+    result = bl.Problem(
+        cp.Minimize(cp.sum_squares(model.coef - target) + 0.03 * cp.norm(X - X0, "fro")), [model]
+    ).solve()
+    assert 0 <= result.gap < 0.01
+    assert len(result.certificate.multipliers_price) > 1
+    assert bl.check_bound(result.certificate, X0, y) == pytest.approx(result.bound)
+
+
+@pytest.mark.parametrize("learner", [bl.SVM, bl.LogisticRegression])
+def test_a_goal_beyond_the_budget_is_infeasible(learner):
+    (X0, y), X = classification(40, 2), cp.Variable((40, 2))
+    model = learner(X, y)
+    constraints = [model, model.coef[1] <= 0, cp.norm(X - X0, "fro") <= 0.3]
+    result = bl.Problem(cp.Minimize(cp.square(model.intercept)), constraints).solve("scp", max_iterations=3)
+    assert result.status == "infeasible"
+    assert bl.check_bound(result.certificate, X0, y) == np.inf
+    assert bl.check_bound(altered(result.certificate, budget=100.0), X0, y) < np.inf
+    with pytest.raises(bl.InputError, match="damaged"):
+        bl.check_bound(altered(result.certificate, multipliers_rows=np.zeros((1, 2, 7))), X0, y)
