@@ -170,6 +170,8 @@ class Lagrangian:
         if not (multipliers.tau > 0 and self.effort_weight(multipliers) > multipliers.price / 2 > 0):
             return -np.inf
         rows = PARABOLAS[self.table.loss](self.table, multipliers.tau, *multipliers.rows)
+        if not np.isfinite(rows.pi @ rows.pi):
+            return -np.inf
         if (found := self.expand(multipliers, rows)).minimum(self.goals.basis) is None:
             return -np.inf
         errors = self.rounding(multipliers, rows)

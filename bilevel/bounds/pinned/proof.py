@@ -91,6 +91,8 @@ def _proved(certificate: Certificate, table: EditTable) -> float:
     )
     multipliers = np.array(certificate.multipliers, dtype=float)
     multipliers[-1] *= table.has_intercept
+    if not np.isfinite(np.sum(multipliers**4)):
+        return -np.inf
     if certificate.kind == "infeasible":
         return np.inf if Support(table, theta, any_intercept).excess(multipliers) > 0 else -np.inf
     effort = 0.0 if any_intercept else least_effort(table, theta, multipliers)
