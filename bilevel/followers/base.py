@@ -116,11 +116,6 @@ class Follower(ABC):
         return 0
 
     @property
-    def has_curved_conditions(self) -> bool:
-        """Whether it is known to be a conic program that is neither linear nor quadratic."""
-        return False
-
-    @property
     def domain(self) -> list[cp.Constraint]:
         """What the inputs must meet for there to be a response, as far as that is known."""
         return []
@@ -160,8 +155,13 @@ class Follower(ABC):
         warm: Response | None = None,
         smoothing: float = 0.0,
         accuracy: float,
+        seconds: float | None = None,
     ) -> Response:
-        """As `respond`, but an iterative fit and its derivatives may stop at this relative `accuracy`."""
+        """As `respond`, but an iterative fit and its derivatives may stop at this relative `accuracy`.
+
+        Raises:
+            SolverError: The fit gave up after `seconds`.
+        """
         return self.respond(point, warm=warm, smoothing=smoothing)
 
     @abstractmethod

@@ -8,12 +8,24 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import ModelError
 from bilevel.extras import needs_extra
-from bilevel.followers.learners import OLS, SVM, ElasticNet, Lasso, Learner, LogisticRegression, Ridge, losses
+from bilevel.followers.learners import (
+    OLS,
+    SVM,
+    ElasticNet,
+    KernelRidge,
+    KernelSVM,
+    Lasso,
+    Learner,
+    LogisticRegression,
+    Ridge,
+    losses,
+)
+from bilevel.followers.learners.data import is_symbolic
 from bilevel.followers.learners.penalties import L1, L2
 from bilevel.followers.learners.preprocessing import Scaler
 
 
-def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -> Learner:
+def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -> Any:
     """Return the learner that minimises exactly what `estimator.fit(X, y, sample_weight)` does.
 
     The estimator need not be fitted, and is not changed. Settings of its numerical routine, such as `tol`,
@@ -24,7 +36,7 @@ def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -
         ModelError: A setting cannot be honoured; the message names it.
     """
     with needs_extra("audit"):
-        from sklearn import linear_model, svm
+        from sklearn import kernel_ridge, linear_model, svm
 
     scaler, estimator = _split_pipeline(estimator)
     readers = {
@@ -35,6 +47,7 @@ def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -
         linear_model.PoissonRegressor: _poisson,
         linear_model.QuantileRegressor: _quantile,
         linear_model.LogisticRegression: _logistic,
+        kernel_ridge.KernelRidge: _kernel_ridge,
         svm.SVC: _svc,
         svm.LinearSVC: _linear_svc,
     }
@@ -66,6 +79,11 @@ class _Settings(dict[str, Any]):
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         raise ModelError(f"Cannot honour {self.kind}({name}={self[name]!r}): {reason}.")
+
+    def one_number(self, name: str) -> float:
+        if np.size(self[name]) != 1:
+            self.refuse(name, "a learner has one response. Pass one number")
+        return float(np.ravel(self[name])[0])
 
     def require_two_classes(self, y: Any) -> None:
         if not isinstance(y, cp.Expression) and (count := len(set(np.ravel(y).tolist()))) > 2:
@@ -113,9 +131,7 @@ def _refuse_estimator(estimator: Any, supported: list[str]) -> NoReturn:
 def _least_squares(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
     if settings["positive"]:
         settings.refuse("positive", "the learners have no sign constraints. Write it as a bl.Argmin")
-    if np.size(alpha := settings.get("alpha", 0)) != 1:
-        settings.refuse("alpha", "a learner has one response. Pass one number")
-    if (alpha := float(np.ravel(alpha)[0])) == 0:
+    if (alpha := settings.one_number("alpha") if "alpha" in settings else 0) == 0:
         return OLS(X, y, **options)
     if settings.get("l1_ratio", 1) != 1:
         return ElasticNet(X, y, alpha, l1_ratio=settings["l1_ratio"], **options)
@@ -141,11 +157,31 @@ def _logistic(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
     return LogisticRegression(X, y, _inverse_strength(settings), l1_ratio=ratio, **options)
 
 
-def _svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
-    if settings["kernel"] != "linear":
-        settings.refuse("kernel", "only kernel='linear' is built in")
+def _svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner | KernelSVM:
     settings.require_two_classes(y)
-    return SVM(X, y, settings["C"], **options)
+    if settings["kernel"] == "linear":
+        return SVM(X, y, settings["C"], **options)
+    if settings["gamma"] == "scale" and settings["class_weight"] and is_symbolic(options["sample_weight"]):
+        settings.refuse("gamma", "beside class_weight and variable weights, it must be a number")
+    return KernelSVM(X, y, settings["C"], **_kernel(settings), **options)
+
+
+def _kernel_ridge(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner | KernelRidge:
+    alpha, options["fit_intercept"] = settings.one_number("alpha"), False
+    if settings["kernel"] == "linear":
+        return Ridge(X, y, alpha, **options)
+    return KernelRidge(X, y, alpha, **_kernel(settings), **options)
+
+
+def _kernel(settings: _Settings) -> dict[str, Any]:
+    if settings["kernel"] not in ("rbf", "poly", "polynomial"):
+        settings.refuse("kernel", "only 'linear', 'rbf' and 'poly' are built in")
+    kernel, degree = "rbf" if settings["kernel"] == "rbf" else "poly", settings["degree"]
+    if kernel == "poly" and settings["coef0"] < 0:
+        settings.refuse("coef0", "below 0 the learner's problem is not convex")
+    gamma = "auto" if settings["gamma"] is None else settings["gamma"]
+    degree = int(degree) if degree == int(degree) else degree
+    return {"kernel": kernel, "gamma": gamma, "degree": degree, "coef0": settings["coef0"]}
 
 
 def _linear_svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:

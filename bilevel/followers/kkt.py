@@ -70,8 +70,8 @@ class KKTSystem:
             expressions need; what is not given comes from a fresh solve.
         qualified: Whether the conditions are necessary at every leader point, as they are when the
             constraints are affine in the follower's variables. They are always sufficient.
-        orthogonal: Pairs (a, b) with ⟨a, b⟩ = 0 at a KKT point. Their sum is the duality gap, in which the
-            products of multipliers and the follower's variables cancel. It may be empty.
+        orthogonal: Pairs (a, b) with a_k b_k = 0 for each entry at a KKT point. Their sum is the duality gap,
+            in which the products of multipliers and the follower's variables cancel. It may be empty.
     """
 
     title: str

@@ -65,7 +65,7 @@ def test_the_learner_fits_what_the_estimator_fits(estimator, y, sample_weight):
         (lm.HuberRegressor(), response, "losses.Huber"),
         (lm.LogisticRegressionCV(), labels, "LogisticRegressionCV"),
         (lm.Ridge(positive=True), response, "positive"),
-        (SVC(), labels, "rbf"),
+        (SVC(kernel="sigmoid"), labels, "sigmoid"),
         (SVC(kernel="linear"), three, "multiclass"),
         (DecisionTreeClassifier(), labels, "DecisionTreeClassifier"),
         (make_pipeline(MinMaxScaler(), lm.Ridge()), response, "MinMaxScaler"),

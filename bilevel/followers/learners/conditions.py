@@ -11,14 +11,15 @@ from bilevel.expressions.values import value_at
 from bilevel.followers.kkt import KKTSystem, Pair
 from bilevel.followers.learners.data import Data
 from bilevel.followers.learners.kkt_writer import Writer, largest
-from bilevel.followers.learners.model import LinearModel
+from bilevel.followers.learners.losses import score_expression
 from bilevel.followers.learners.penalties import Penalty, factor
 from bilevel.followers.learners.preprocessing import Scaler, Standardisation
 from bilevel.followers.learners.strength import Strength
+from bilevel.followers.learners.table_model import TableModel
 
 
 def optimality_conditions(
-    model: LinearModel,
+    model: TableModel,
     penalty: Penalty,
     strength: Strength,
     is_mean: bool,
@@ -26,7 +27,8 @@ def optimality_conditions(
     intercept_scaling: float | None,
 ) -> KKTSystem:
     """Return the conditions of the learner with these settings; see `Learner`."""
-    writer, w, b = Writer(model, model.coef, model.intercept), model.coef, model.intercept
+    w, b, k = model.coef, model.intercept, "ₖ" * (model.coef.ndim - 1)
+    writer = Writer(model, score_expression(model.X.expression, w, b), f"fᵢ{k} = w{k}·xᵢ + b{k}")
     is_penalised = bool(penalty.l1 or penalty.l2 != 0) and bool(strength.variables or strength.value({}))
     C = strength.setting if is_penalised and strength.is_C else None
     if not model.row_loss.has_kinks:
@@ -37,10 +39,10 @@ def optimality_conditions(
         )
     else:
         rows = writer.kinked_terms(C, letter="α" if strength.is_C else "μ")
-    k, balance, gradient = writer.k, cp.sum(rows.gradients, axis=0), writer.total(rows.gradients)
+    balance, gradient = cp.sum(rows.gradients, axis=0), writer.total(rows.gradients)
     row, offset, offset_text, u, spread = "xᵢ", b, f"b{k}", w, None
     if scaler is not None:
-        shift, spread = _standardisation(model, scaler)
+        shift, spread = standardisation_expressions(model, scaler)
         writer.has_intercept |= scaler.with_mean
         writer.definitions += ["m = " + ("the mean of each column" if scaler.with_mean else "0")]
         writer.definitions += [
@@ -87,8 +89,7 @@ class _PenaltyTerms:
         self._writer, self._penalty, self._is_mean = writer, penalty, is_mean
         self._alpha, self._symbol = (1.0, "") if strength.is_C else (strength.setting, "α ")
         self._strength = strength
-        value = strength.setting.name() if strength.variables else f"{strength.setting:g}"
-        writer.definitions.append(f"{'C' if strength.is_C else 'α'} = {value}")
+        writer.definitions.append(strength.definition)
 
     def add(
         self,
@@ -101,7 +102,7 @@ class _PenaltyTerms:
         bound: float | None,
     ) -> str:
         """Add the conditions on u = spread · parameters, and return the penalty on it as text."""
-        writer, penalty, k = self._writer, self._penalty, self._writer.k
+        writer, penalty, k = self._writer, self._penalty, "ₖ" * (self._writer.model.coef.ndim - 1)
         outer = cp.sum(writer.model.sample_weight.expression) if self._is_mean else cp.Constant(1.0)
         outer = outer if spread is None else outer * spread
         values, slopes, slope = [], [], cp.Constant(np.zeros(u.shape))
@@ -163,11 +164,11 @@ class _PenaltyTerms:
         writer.equal(f"{letter} = {letter}⁺ - {letter}⁻", u - parts[0] + parts[1])
 
 
-def _standardisation(model: LinearModel, scaler: Scaler) -> tuple[Any, Any]:
+def standardisation_expressions(model: TableModel, scaler: Scaler) -> tuple[Any, Any]:
     """Return the shift and the spread of each column, as numbers where the data allow."""
     X, weights, d = model.X, model.sample_weight, model.X.shape[1]
     if X.constant is not None and weights.constant is not None:
-        found = Standardisation(scaler, Data(X.constant, np.zeros(0), weights.constant))
+        found = Standardisation(scaler, Data(X.value({}), np.zeros(0), weights.constant))
         return cp.Constant(found.shift), cp.Constant(found.spread)
     counts = weights.expression / scaler.class_factors
     mean = counts @ X.expression / cp.sum(counts)
@@ -183,15 +184,15 @@ def _standardisation(model: LinearModel, scaler: Scaler) -> tuple[Any, Any]:
     ), spreads if scaler.with_std else cp.Constant(np.ones(d))
 
 
-def _hinge_bound(model: LinearModel, C: float) -> Array | None:
+def _hinge_bound(model: TableModel, C: float) -> Array | None:
     """Bound |1 - y f| of an SVM on constant X, by |w|² ≤ Σ α ≤ C Σ s.
 
     Each class has a row with α > 0, which is not beyond its margin, and that ties down the intercept.
     """
-    X, weights = model.X.constant, largest(model.sample_weight.expression)
-    if X is None or weights is None or not model.row_loss.is_classification:
+    weights = largest(model.sample_weight.expression)
+    if model.X.constant is None or weights is None or not model.row_loss.is_classification:
         return None
-    length = np.sqrt(C * weights.sum())
+    X, length = model.X.value({}), np.sqrt(C * weights.sum())
     if not model.fit_intercept:
         return 1 + length * np.linalg.norm(X, axis=1)
     distances = np.linalg.norm(X - X.mean(axis=0), axis=1)

@@ -12,15 +12,18 @@ import scipy.sparse as sp
 from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError, ModelError, TooLargeError
 from bilevel.expressions.affine import AffineMap
+from bilevel.expressions.inputs import check_nesting
 from bilevel.expressions.rewriting import walk
 from bilevel.expressions.shapes import outer_broadcast
 
-#: The most entries, zeros included, of a sparse matrix. It is 2 GB once dense.
+#: The most entries, zeros included, of a sparse matrix that is made dense: 2 GB.
 SPARSE_LIMIT = 250_000_000
+#: A sparse matrix is quicker dense if it has fewer entries than this, or a larger share of nonzeros.
+_SMALL, _FULL = 1 << 20, 0.1
 
 
 class Data(NamedTuple):
-    """Training data as arrays, with encoded labels. Nothing writes to them."""
+    """Training data as arrays, with encoded labels. Nothing writes to them. In a fit, X may be sparse."""
 
     X: Array
     y: Array
@@ -32,11 +35,13 @@ def by_row(weights: Array, values: Array) -> Array:
     return weights * values if values.ndim == 1 else (values.T * weights).T
 
 
-def score_unit(data: Data) -> float:
-    """Return a positive measure of the spread of a regression's responses, which outliers do not move."""
+def median_and_spread(data: Data) -> tuple[float, float]:
+    """Return about the median of a regression's responses, and a positive spread that ignores outliers."""
     y = data.y[data.weights > 0]
-    middle = np.median(y)
-    return float(np.median(np.abs(y - middle)) or np.mean(np.abs(y - middle)) or abs(middle) or 1.0)
+    sample = np.sort(y[:: len(y) // 500 + 1])
+    middle = sample[len(sample) // 2]
+    spread = np.sort(np.abs(sample - middle))[len(sample) // 2] or np.abs(y - middle).mean()
+    return float(middle), float(spread or abs(middle) or 1.0)
 
 
 class Source:
@@ -44,7 +49,7 @@ class Source:
 
     Attributes:
         variables: The variables that move it.
-        constant: Its value, if it holds neither variables nor parameters; else None.
+        constant: Its value, if it holds neither variables nor parameters; else None. It may be sparse.
     """
 
     def __init__(self, given: Array | cp.Expression) -> None:
@@ -55,14 +60,18 @@ class Source:
             self.expression, self.variables = given, given.variables()
         else:
             self.constant = given
-            given.flags.writeable = False
+            (given.data if sp.issparse(given) else given).flags.writeable = False
 
     @classmethod
     def read(cls, given: Any, name: str, ndim: int) -> "Source":
         """Check what the user passed, and copy it if it is constant."""
         if is_symbolic(given):
             return cls(as_expression(given, name, ndim))
-        return cls(as_array(given, name, ndim, copy=True))
+        return cls(
+            as_sparse(given, name)
+            if ndim == 2 and stays_sparse(given)
+            else as_array(given, name, ndim, copy=True)
+        )
 
     @cached_property
     def expression(self) -> cp.Expression:
@@ -78,14 +87,54 @@ class Source:
         """Return the map, with nothing cached from other values of the parameters."""
         return AffineMap(self.expression) if self.expression.parameters() else self.map
 
+    @property
+    def moving(self) -> tuple[Array | slice, "Source"]:
+        """The rows that can move, and those rows as a source of their own."""
+        return slice(None), self
+
     def value(self, point: Mapping[cp.Variable, Array]) -> Array:
         """Return the value at `point`, not to be written to."""
+        return densified(self.stored(point))
+
+    def stored(self, point: Mapping[cp.Variable, Array]) -> Any:
+        """Return the same, but sparse if it is kept so."""
         return self.map.value(point) if self.constant is None else self.constant
+
+
+def stays_sparse(given: Any) -> bool:
+    """Whether `given` is a sparse matrix that is worth keeping so."""
+    size = np.prod(given.shape, dtype=float) if sp.issparse(given) and given.ndim == 2 else 0
+    return bool(size >= _SMALL and given.nnz <= _FULL * size)
+
+
+def as_sparse(given: Any, name: str) -> sp.csr_array:
+    """Return a finite float64 copy of a sparse matrix."""
+    if given.dtype.kind not in "fiub":
+        raise DataError(f"{name} has entries of type {given.dtype}. Pass real numbers.")
+    matrix = sp.csr_array(given, dtype=float, copy=True)
+    matrix.sum_duplicates()
+    require_finite(matrix, name)
+    return matrix
+
+
+def densified(matrix: Any, name: str = "X") -> Array:
+    """Return an array as it is, and a sparse matrix as an array."""
+    if isinstance(matrix, np.ndarray) or not sp.issparse(matrix):
+        return matrix
+    if np.prod(matrix.shape, dtype=float) > SPARSE_LIMIT:
+        raise TooLargeError(
+            f"{name} is sparse with shape {matrix.shape}, and this needs it dense, which is done up to "
+            f"{SPARSE_LIMIT:,} entries. Keep fewer rows or columns, or use a smooth loss with a penalty."
+        )
+    return np.asarray(matrix.toarray())
 
 
 def is_symbolic(given: Any) -> bool:
     """Whether `given` is a cvxpy expression that holds a variable or a parameter."""
-    return isinstance(given, cp.Expression) and bool(given.variables() or given.parameters())
+    if not isinstance(given, cp.Expression):
+        return False
+    check_nesting(given)
+    return bool(given.variables() or given.parameters())
 
 
 def as_expression(given: cp.Expression, name: str, ndim: int) -> cp.Expression:
@@ -97,9 +146,7 @@ def as_expression(given: cp.Expression, name: str, ndim: int) -> cp.Expression:
                 "Make both one-dimensional, with .ravel() or cp.Variable(n)."
             )
         if isinstance(node, cp.Constant):
-            require_finite(
-                node.value.data if sp.issparse(node.value) else node.value, f"A constant in {name}"
-            )
+            require_finite(node.value, f"A constant in {name}")
     if not given.is_affine() or given.is_complex():
         raise ModelError(
             f"{name} is not a real, affine expression of its variables. "
@@ -118,12 +165,7 @@ def unwrap(given: Any, name: str) -> Array:
     if isinstance(given, cp.Expression):
         given = given.value
     if sp.issparse(given):
-        if np.prod(given.shape, dtype=float) > SPARSE_LIMIT:
-            raise TooLargeError(
-                f"{name} is sparse with shape {given.shape}. Learners work on dense data, up to "
-                f"{SPARSE_LIMIT:,} entries from a sparse matrix. Keep fewer rows or columns."
-            )
-        return np.asarray(given.toarray())
+        return densified(given, name)
     if np.ma.is_masked(given):
         raise DataError(
             f"{name} is masked at {_place(np.ma.getmaskarray(given))}. Drop or fill such entries."
@@ -159,8 +201,15 @@ def as_array(given: Any, name: str, ndim: int, *, copy: bool = False) -> Array:
     return array
 
 
-def require_finite(array: Array, name: str, columns: list[str] | None = None) -> None:
+def require_finite(array: Any, name: str, columns: list[str] | None = None) -> None:
     """Raise a `DataError` that locates the first NaN or infinity."""
+    if not isinstance(array, np.ndarray) and sp.issparse(array):
+        if not np.isfinite(array.data).all():
+            entries = array.tocoo()
+            k = np.argmin(np.isfinite(entries.data))
+            place = f"row {entries.row[k]}, column {entries.col[k]}"
+            raise DataError(f"{name} has {entries.data[k]} at {place}. Drop or fill such entries.")
+        return
     array = np.asarray(array)
     if array.flags.forc and np.isfinite(np.vdot(flat := array.ravel(order="K"), flat)):
         return

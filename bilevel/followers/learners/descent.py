@@ -1,13 +1,12 @@
 """What the Newton fits share: the iterate, the Hessian's row weights, and the line along a step."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
-from bilevel.followers.learners.data import Data, by_row, score_unit
+from bilevel.followers.learners.data import Data, by_row, median_and_spread
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.solvers.newton import NewtonStep
@@ -36,8 +35,14 @@ class Descent:
     def __init__(self, objective: TrainingObjective, data: Data, design: Design) -> None:
         self.objective, self.loss, self.data, self.design = objective, objective.loss, data, design
         self.present = slice(None) if data.weights.all() else data.weights > 0
-        self.unit = score_unit(data) if self.loss.is_residual else 1.0
+        self._level, self.unit = median_and_spread(data) if self.loss.is_residual else (0.0, 1.0)
         self.last_decrement, self._damping = np.inf, _LEAST_DAMPING
+
+    def origin(self, outputs: tuple[int, ...]) -> Array:
+        """Return parameters that score every row 0, or a regression's rows at the median response."""
+        inner = np.zeros((self.design.q, *outputs))
+        inner[self.design.d :] = self._level
+        return inner
 
     def iterate(self, inner: Array, scores: Array | None = None, length: float = 1.0) -> FitIterate:
         scores = self.design.scores(inner) if scores is None else scores
@@ -45,13 +50,14 @@ class Descent:
         return FitIterate(inner, scores, gradients, length)
 
     def gradient(self, at: FitIterate) -> Array:
-        """Return the gradient of the smooth part of the objective."""
+        """Return the gradient of the smooth part of the objective. Each step starts here."""
+        self.objective.stopping.deadline.check()
         return self.design.total(at.loss_gradients) + self._penalty_gradient(at.inner)
 
     def hessian_weights(self, at: FitIterate) -> Array:
         """Return s ℓ″, damped as by Levenberg and Marquardt: more after a step that was cut short."""
         weights = by_row(self.data.weights, self.loss.curvature(at.scores, self.data.y))
-        if weights.ndim > 1:
+        if weights.ndim > 1 or self.loss.facts.name == "squared":
             return weights
         change = 1 / at.length if at.length < 1 else 0.1
         self._damping = min(max(self._damping * change, _LEAST_DAMPING), 1.0)
@@ -71,29 +77,38 @@ class Descent:
 
         Whatever `decrement` counts beyond the smooth terms, such as the chord of |w|₁, is linear along it.
         """
-        self.last_decrement = decrement
+        self.last_decrement, d = decrement, self.design.d
+        reach, ridge, probed = (
+            np.abs(moves[self.present]).max(),
+            self.objective.ridge,
+            dict[float, tuple[FitIterate, float]](),
+        )
+        offset = -decrement - np.vdot(at.loss_gradients, moves)
+        # Within this length the curvature changes by a factor of at most √e.
+        concordance = None if ridge is None else self.loss.facts.self_concordance
+        safe = 0.0 if concordance is None else 0.5 / max(concordance * reach, 1e-300)
 
-        def smooth_slope(point: FitIterate) -> float:
-            return float(
-                np.vdot(point.loss_gradients, moves) + np.vdot(self._penalty_gradient(point.inner), step)
-            )
-
-        offset = -decrement - smooth_slope(at)
-
-        @cache
         def probe(length: float) -> tuple[FitIterate, float]:
-            point = self.iterate(at.inner + length * step, at.scores + length * moves, length)
-            return point, smooth_slope(point) + offset
+            if length not in probed:
+                point = self.iterate(at.inner + length * step, at.scores + length * moves, length)
+                if ridge is None:
+                    bend = np.vdot(
+                        self._penalty_gradient(point.inner) - self._penalty_gradient(at.inner), step
+                    )
+                else:
+                    bend = length * ridge * np.vdot(step[:d], step[:d])
+                probed[length] = point, float(np.vdot(point.loss_gradients, moves) + offset + bend)
+            return probed[length]
 
         def move(length: float) -> tuple[FitIterate, float]:
             point, slope = probe(length)
-            if slope <= TOLERANCE * decrement:
+            if slope <= TOLERANCE * decrement or (length < safe and slope < decrement / 2):
                 return point, length * (slope - decrement) / 2
             # The slope of a convex function only rises, so this bounds the change from above.
             return point, length * (probe(length / 2)[1] + slope) / 2
 
         # Where the curvature vanishes, Newton's step is far too long; in an exponential tail, too short.
-        reach, length = np.abs(moves[self.present]).max(), 1.0
+        length = 1.0
         if reach > _REACH * self.unit:
             length = min(1.0, (_REACH * self.unit + 2 * np.abs(at.scores).max()) / reach)
         while may_extend and 1 <= length < 1e6 and probe(length)[1] < -0.2 * decrement / length:
@@ -104,14 +119,6 @@ class Descent:
 
     def _penalty_gradient(self, inner: Array) -> Array:
         return self.objective.strength * self.objective.penalty_gradient(self.design, inner)
-
-
-def first_guess(objective: TrainingObjective, data: Data, design: Design, outputs: tuple[int, ...]) -> Array:
-    """Return parameters that score every row 0, or a regression's rows at the median response."""
-    inner = np.zeros((design.q, *outputs))
-    if objective.loss.is_residual and design.fit_intercept:
-        inner[-1] = np.median(data.y[data.weights > 0])
-    return inner
 
 
 def not_converged() -> SolverError:

@@ -6,10 +6,14 @@ for K scores a row, where q counts the columns of Z.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from bilevel.arrays import Array
+from bilevel.errors import TooLargeError
+from bilevel.followers.learners.data import SPARSE_LIMIT, densified
 
 #: Entries in a block of rows that stays in cache.
 _BLOCK = 1 << 15
@@ -24,18 +28,19 @@ def row_blocks(n: int, width: int) -> Iterator[slice]:
 
 
 class Design:
-    """Products with Z. A large X is never copied."""
+    """Products with Z. A large X is never copied, and a sparse one is not centred."""
 
-    def __init__(self, X: Array, fit_intercept: bool, centre: Array | None = None) -> None:
-        self.X = X if X.flags.forc else np.ascontiguousarray(X)
+    def __init__(self, X: Any, fit_intercept: bool, centre: Array | None = None) -> None:
+        self.is_sparse = not isinstance(X, np.ndarray)
+        self.X = X if self.is_sparse or X.flags.forc else np.ascontiguousarray(X)
         self.fit_intercept = fit_intercept
         self.n, self.d = X.shape
         self.q = self.d + fit_intercept
         if centre is None:
-            centre = _centre(X) if fit_intercept else np.zeros(self.d)
+            centre = _centre(X) if fit_intercept and not self.is_sparse else np.zeros(self.d)
         self.centre = centre
         self._is_shifted = bool(centre.any())
-        self._stored = self._augment(self.X) if X.size <= _STORED else None
+        self._stored = self._augment(self.X) if self.n * self.d <= _STORED else None
 
     def subset(self, rows: Array | slice) -> "Design":
         """Return the design of some rows, in the same coordinates."""
@@ -75,9 +80,17 @@ class Design:
 
     def moments(self, weights: Array) -> Array:
         """Return Σ z zᵀ ⊗ weights_i, for nonnegative weights (n,) or positive semidefinite ones (n, K, K)."""
+        if (size := self.q * weights[0].size ** 0.5) ** 2 > SPARSE_LIMIT:
+            raise TooLargeError(
+                f"This fit needs a dense matrix in all {size:,.0f} parameters. Keep fewer columns, or use a "
+                "smooth loss with an ℓ2 penalty."
+            )
         if weights.ndim == 3 and weights.shape[1] > 1:
             return self._matrix_moments(weights)
         roots = np.sqrt(weights.reshape(-1, 1))
+        if self.is_sparse:
+            scaled = sp.hstack([self.X, np.ones((self.n, self.q - self.d))], format="csr") * roots
+            return np.asarray((scaled.T @ scaled).toarray())
         if self._stored is not None:
             scaled = self._stored * roots
             return scaled.T @ scaled
@@ -92,6 +105,8 @@ class Design:
     def spreads(self, weights: Array) -> Array:
         """Return each column's weighted sum of squares, about its mean if there is an intercept."""
         mean = self.centre + (self.total(weights)[:-1] / weights.sum() if self.fit_intercept else 0.0)
+        if self.is_sparse:
+            return np.maximum(weights @ self.X.power(2) - weights.sum() * mean**2, 0)
         total = np.zeros(self.d)
         for block in row_blocks(self.n, self.d):
             deviations = self.X[block] - mean
@@ -117,7 +132,8 @@ class Design:
         """Apply the transpose of `to_outer`."""
         return np.concatenate([w - np.multiply.outer(self.centre, b), [b]]) if self.fit_intercept else w
 
-    def _augment(self, X: Array) -> Array:
+    def _augment(self, X: Any) -> Array:
+        X = densified(X)
         if not self.fit_intercept:
             return X
         Z = np.ones((len(X), self.q))

@@ -7,7 +7,7 @@ import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import DataError
-from bilevel.followers.learners.data import as_array, column_names, unwrap
+from bilevel.followers.learners.data import as_array, as_sparse, column_names, stays_sparse, unwrap
 from bilevel.followers.learners.losses import Loss, Squared
 
 
@@ -37,7 +37,9 @@ class Fit:
 
     def decision_function(self, X: Any) -> Array:
         """Return the scores X wᵀ + b of some rows, or of one."""
-        return read_rows(X, self.coef.shape[-1], self.feature_names) @ self.coef.T + self.intercept
+        return (
+            read_rows(X, self.coef.shape[-1], self.feature_names, sparse=True) @ self.coef.T + self.intercept
+        )
 
     def predict(self, X: Any) -> Array:
         """Return the predicted responses or labels."""
@@ -47,13 +49,21 @@ class Fit:
         return self.classes[scores.argmax(axis=-1) if self.coef.ndim == 2 else (scores > 0).astype(int)]
 
 
-def read_rows(X: Any, width: int, names: list[str] | None, *, copy: bool = False) -> Array:
-    """Check rows to be scored, or a single row, against the columns of the training data."""
+def read_rows(
+    X: Any, width: int, names: list[str] | None, *, copy: bool = False, sparse: bool = False
+) -> Any:
+    """Check rows to be scored, or a single row, against the columns of the training data.
+
+    With `sparse`, a large, sparse matrix is not made dense.
+    """
     if names is not None and (given := column_names(X)) not in (None, names):
         raise DataError(
             f"X has the columns {given}, and the training data have {names}. Select those, in order."
         )
-    rows = as_array(X, "X", 1 if unwrap(X, "X").ndim == 1 else 2, copy=copy)
+    if sparse and stays_sparse(X):
+        rows = as_sparse(X, "X")
+    else:
+        rows = as_array(X, "X", 1 if unwrap(X, "X").ndim == 1 else 2, copy=copy)
     if rows.shape[-1] != width:
         raise DataError(
             f"X has shape {rows.shape}, and the training data have {width} columns. Pass the same columns."

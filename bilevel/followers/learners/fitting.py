@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from bilevel.followers.learners.data import Data, score_unit
+from bilevel.followers.learners.data import Data, median_and_spread
 from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.iterative import is_iterative
 from bilevel.followers.learners.l1_fit import fit_l1
 from bilevel.followers.learners.least_squares import fit_least_squares
 from bilevel.followers.learners.objective import TrainingObjective
@@ -16,6 +17,7 @@ from bilevel.followers.learners.solution import Solution
 
 #: Up to this many columns, a fit is quicker than a rotation to the span of the rows.
 _WIDE = 32
+_FEW_ROWS = 1000
 
 
 def minimise(
@@ -27,7 +29,13 @@ def minimise(
     smoothing: float = 0.0,
 ) -> Solution:
     """Fit checked arrays. `smoothing` rounds off the loss's kinks, or if it has none, the penalty's."""
-    if design.d > max(2 * design.n, _WIDE) and objective.ridge and not objective.l1:
+    is_ridge = bool(objective.ridge and not objective.l1)
+    is_large = is_ridge and is_iterative(design, design.q * int(np.prod(outputs)), objective.ridge or 0.0)
+    # Rotating to the span of the rows costs d n², which beats conjugate gradients only for few, dense rows.
+    prefers_rows = (
+        not is_large or objective.loss.has_kinks or (design.n <= _FEW_ROWS and not design.is_sparse)
+    )
+    if is_ridge and design.d > max(2 * design.n, _WIDE) and prefers_rows:
         return fit_in_row_space(
             partial(minimise, objective, outputs, smoothing=smoothing), data, design, warm
         )
@@ -37,7 +45,7 @@ def minimise(
         return fit_piecewise_linear(objective, data, design, warm)
     if objective.l1:
         return fit_l1(objective, data, design, outputs, warm, smoothing)
-    if objective.loss.facts.name == "squared" and objective.ridge is not None:
+    if objective.loss.facts.name == "squared" and objective.ridge is not None and not is_large:
         return fit_least_squares(objective, data, design, warm)
     return fit_smooth(objective, data, design, outputs, warm)
 
@@ -52,7 +60,7 @@ def _fit_smoothed(
     if objective.loss.is_residual:
         warm = warm or fit_piecewise_linear(objective, data, design, None)
         typical = float(np.median(np.abs(warm.scores - warm.data.y)))
-        unit = warm.smoothing_unit or max(typical, 1e-3 * score_unit(data))
+        unit = warm.smoothing_unit or max(typical, 1e-3 * median_and_spread(data)[1])
     solution = minimise(
         objective._replace(loss=objective.loss.smoothed(smoothing * unit)), (), data, design, warm
     )

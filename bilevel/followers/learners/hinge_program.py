@@ -16,6 +16,7 @@ from scipy.linalg import lapack, null_space
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
 from bilevel.followers.learners.inverse import RANK_TOLERANCE
+from bilevel.solvers.deadline import Deadline
 
 #: How far a row may lie on the wrong side of the margin, where c is about 1.
 TOLERANCE = 1e-9
@@ -56,8 +57,11 @@ class MarginFace:
 class HingeProgram:
     """The rows `A`, with their `offsets` c, `caps` and `tilts`. `D` is all 0, or 0 at most at its end."""
 
-    def __init__(self, A: Array, offsets: Array, caps: Array, tilts: Array, D: Array) -> None:
+    def __init__(
+        self, A: Array, offsets: Array, caps: Array, tilts: Array, D: Array, deadline: Deadline
+    ) -> None:
         self.A, self.offsets, self.caps, self.D = A, offsets, caps, D
+        self._deadline = deadline
         self._linear = (caps * tilts) @ A
         #: Added to Σ α to measure against, since in a linear program every α may be 0.
         self._floor = caps @ tilts or (0.0 if D.any() else caps.min())
@@ -106,6 +110,7 @@ class HingeProgram:
         theta, shares = np.zeros(len(D)), caps / (2 * caps.sum())
         primal, dual = 1 + np.maximum([-self.offsets, self.offsets], 0), np.array([caps, caps]) / 2
         for count in range(200):
+            self._deadline.check()
             products, alpha = primal * dual, dual[0]
             total = products.sum()
             gap = total / (alpha.sum() + self._floor)
@@ -147,6 +152,7 @@ class HingeProgram:
         theta, free = start.theta, start.free.copy()
         alpha = np.where(free, start.alpha, caps * (start.alpha > caps / 2))
         for _ in range(limit):
+            self._deadline.check()
             rows = np.flatnonzero(free)
             on_margin, offsets = A[rows], self.offsets[rows]
             descent = np.where(free, 0.0, alpha) @ A - self._linear

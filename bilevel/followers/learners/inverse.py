@@ -5,16 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack, lstsq, qr
-from scipy.sparse.linalg import LinearOperator, cg
 
 from bilevel.arrays import Array
-from bilevel.errors import DataError, SolverError
+from bilevel.errors import DataError
 from bilevel.followers.learners.design import Design, row_blocks
 
 #: Columns are aliased if a combination of them is this much shorter than they are.
 RANK_TOLERANCE = 1e-10
-#: The most parameters for which a penalised multinomial Hessian is formed.
-_FORMED = 2000
 
 
 class Inverse(NamedTuple):
@@ -39,54 +36,6 @@ class Inverse(NamedTuple):
         root = self.root.reshape(new.q, -1).copy()
         root[-1] += (new.centre - old.centre) @ root[:-1]
         return Inverse(root.reshape(self.root.shape), self.null)
-
-
-class IterativeInverse:
-    """The inverse of a penalised multinomial Hessian that is too large to form, by conjugate gradients.
-
-    Each class's own block preconditions it. It acts on parameters that sum to 0 over the classes, as fits do.
-    """
-
-    def __init__(self, design: Design, weights: Array, ridge: float, tolerance: float) -> None:
-        self._design, self._weights, self._tolerance = design, weights, tolerance
-        self._penalty, self._shape = design.penalty(ridge)[:, None], (design.q, weights.shape[1])
-        self._blocks = [invert_hessian(design, own, ridge) for own in np.einsum("ikk->ki", weights)]
-        self.null = np.zeros((design.q * weights.shape[1], 0))
-
-    def __call__(self, vector: Array) -> Array:
-        size = len(self.null)
-        hessian, guess = (LinearOperator((size, size), f, dtype=float) for f in (self._multiply, self._guess))
-        columns = [
-            cg(hessian, self._centred(column).ravel(), rtol=self._tolerance, M=guess)
-            for column in vector.reshape(size, -1).T
-        ]
-        if any(failed for _, failed in columns):
-            raise SolverError(
-                "The multinomial Hessian is too ill-conditioned. Rescale the columns or lower C."
-            )
-        return np.transpose([column for column, _ in columns]).reshape(vector.shape)
-
-    def _centred(self, vector: Array) -> Array:
-        matrix = vector.reshape(self._shape)
-        return matrix - matrix.mean(axis=1, keepdims=True)
-
-    def _multiply(self, vector: Array) -> Array:
-        inner = vector.reshape(self._shape)
-        curved = (self._weights @ self._design.scores(inner)[:, :, None])[:, :, 0]
-        return (self._design.total(curved) + self._penalty * inner).ravel()
-
-    def _guess(self, vector: Array) -> Array:
-        columns = [block(own) for block, own in zip(self._blocks, self._centred(vector).T, strict=True)]
-        return self._centred(np.transpose(columns)).ravel()
-
-
-def invert_any_hessian(
-    design: Design, weights: Array, ridge: Array | float, tolerance: float = 1e-10
-) -> Inverse | IterativeInverse:
-    """Invert the Hessian; if it is too large to form, only to the relative `tolerance`."""
-    if weights.ndim == 3 and isinstance(ridge, float) and ridge and design.q * weights.shape[1] > _FORMED:
-        return IterativeInverse(design, weights, ridge, tolerance)
-    return invert_hessian(design, weights, ridge)
 
 
 def invert_hessian(design: Design, weights: Array, ridge: Array | float) -> Inverse:

@@ -13,11 +13,10 @@ from bilevel.expressions.printing.formula import Formula
 from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.values import value_at
 from bilevel.followers.kkt import Equation, KKTSystem, Pair
-from bilevel.followers.learners.losses import score_expression
 from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
-from bilevel.followers.learners.model import LinearModel
 from bilevel.followers.learners.notation import formula
 from bilevel.followers.learners.solution import Solution
+from bilevel.followers.learners.table_model import TableModel
 
 #: Gives an auxiliary variable's value from a fresh solution and the values so far.
 Completion = Callable[[Solution, Point], Array]
@@ -36,14 +35,11 @@ class RowTerms(NamedTuple):
 
 
 class Writer:
-    """Collects one system, whose scores are those of `coef` and `intercept`."""
+    """Collects one system, for `scores` that are printed as `definition`."""
 
-    def __init__(
-        self, model: LinearModel, coef: cp.Expression, intercept: cp.Expression, mark: str = ""
-    ) -> None:
-        self.model, self.scores = model, score_expression(model.X.expression, coef, intercept)
-        self.k, self.has_intercept = "ₖ" * (coef.ndim - 1), model.fit_intercept
-        self.definitions = [f"fᵢ{self.k} = w{mark}{self.k}·xᵢ + b{mark}{self.k}", *model.row_loss.definitions]
+    def __init__(self, model: TableModel, scores: cp.Expression, definition: str) -> None:
+        self.model, self.scores, self.has_intercept = model, scores, model.fit_intercept
+        self.definitions = [definition, *model.row_loss.definitions]
         self.equalities: list[Equation] = []
         self.pairs: list[Pair] = []
         self._stationarity: list[Equation] = []
@@ -199,7 +195,7 @@ def _mixed_multipliers(fresh: Solution, sign: int) -> Array:
     return np.where(sign * fresh.scores > 0, other - sign * fresh.loss_gradients, own)
 
 
-def _require_same_derivative(model: LinearModel) -> None:
+def _require_same_derivative(model: TableModel) -> None:
     """Refuse a cvxpy form that is another loss's, as a subclass inherits: solvers would trust it."""
     loss = model.row_loss
     if model.coef.ndim > 1:

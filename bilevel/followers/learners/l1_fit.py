@@ -20,7 +20,6 @@ from bilevel.followers.learners.descent import (
     TOLERANCE,
     Descent,
     FitIterate,
-    first_guess,
     not_converged,
 )
 from bilevel.followers.learners.design import Design
@@ -87,12 +86,12 @@ def fit_l1(
     smoothing: float,
 ) -> L1Solution:
     """Minimise the objective. The parabolas of `smoothing` τ curve 1/τ times as much as the loss does."""
-    origin = first_guess(objective, data, design, outputs)
+    descent = _ProximalDescent(objective, data, design)
+    origin = descent.origin(outputs)
     unit = warm.smoothing_unit if isinstance(warm, L1Solution) and warm.widths is not None else None
     # A smoothed fit has no zeros, so it is a slow start for an exact one.
     is_cold = warm is None or (unit is not None and not smoothing)
     inner = origin if warm is None or is_cold else design.to_inner(warm.coef.T, warm.intercept)
-    descent = _ProximalDescent(objective, data, design)
     if smoothing:
         # The unit is that of the first fit, so that the penalty does not move with the data.
         unit = descent.threshold_sizes(origin) if unit is None else unit
@@ -136,7 +135,7 @@ class _ProximalDescent(Descent):
         w, l1, gradient = at.inner, self._l1, self.gradient(at)
         excess = np.abs(gradient + l1 * _l1_gradient(w, self.widths)) - l1 * (w == 0) * (self.widths is None)
         excess /= np.where(l1 > 0, l1, 1e-2 * np.abs(at.loss_gradients).sum() or 1.0)
-        if excess.max() <= TOLERANCE / 100:
+        if excess.max() <= TOLERANCE:
             self._found = w, max(float(excess.max()), 0.0)
             return None
         outside = np.flatnonzero((excess > TOLERANCE) & ~self._working)

@@ -11,6 +11,7 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import DataError, InputError, ModelError, NoResponseError
 from bilevel.expressions.regions import Box
+from bilevel.expressions.values import current_values
 from bilevel.followers.base import Follower
 from bilevel.followers.kkt import KKTSystem
 from bilevel.followers.learners.boxes import fit_boxes
@@ -20,13 +21,15 @@ from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fitting import minimise
 from bilevel.followers.learners.labels import class_totals, encode, read_labels
 from bilevel.followers.learners.losses import Loss
-from bilevel.followers.learners.model import LinearModel, nonnegative_weights
-from bilevel.followers.learners.objective import TrainingObjective
+from bilevel.followers.learners.model import LinearModel
+from bilevel.followers.learners.objective import EXACT, Stopping, TrainingObjective
 from bilevel.followers.learners.penalties import L2, Penalty
 from bilevel.followers.learners.preprocessing import Scaler, fit_preprocessed
 from bilevel.followers.learners.solution import Solution
+from bilevel.followers.learners.stacked import read_features
 from bilevel.followers.learners.step import SGDStep, classes_of_start
 from bilevel.followers.learners.strength import Strength
+from bilevel.followers.learners.table_model import nonnegative_weights
 
 #: Above this many columns an ℓ1 penalty is not smoothed: each such fit costs their cube.
 _MOST_SMOOTHED = 500
@@ -89,7 +92,7 @@ class Learner(LinearModel):
             labels, known = Source.read(y, "y", 1), None
         if self.penalty.l2 is None and (loss.has_kinks or (known is not None and len(known) > 2)):
             raise ModelError(f"The {type(loss).__name__} loss takes only ℓ1 and ℓ2 penalties. Use bl.Argmin.")
-        features = Source.read(X, "X", 2)
+        features = read_features(X)
         if sample_weight is None:
             weights = Source(np.ones(features.shape[0]))
         elif (weights := Source.read(sample_weight, "sample_weight", 1)).constant is not None:
@@ -199,11 +202,17 @@ class Learner(LinearModel):
         *,
         warm: Solution | None = None,
         smoothing: float = 0.0,
+        point: Mapping[cp.Variable, Array] | None = None,
     ) -> Solution:
-        """Fit other, unchecked data with this learner's settings: arrays of floats, with `y` encoded."""
+        """Fit other, unchecked data with this learner's settings: arrays of floats, with `y` encoded.
+
+        `point` gives the variables of `alpha` or `C`, which otherwise have their present values.
+        """
         if weights is not None and not weights.any():
             raise NoResponseError("Every sample_weight is 0, which leaves no rows to fit. Keep some rows.")
-        return self._solve(Data(X, y, np.ones(len(X)) if weights is None else weights), {}, warm, smoothing)
+        point = current_values(self.strength.variables) if point is None else point
+        data = Data(X, y, np.ones(len(y)) if weights is None else weights)
+        return self._solve(data, point, warm, smoothing, EXACT)
 
     def encode(self, y: Any) -> Array:
         self._require_two_classes()
@@ -281,11 +290,16 @@ class Learner(LinearModel):
         return {variable: total * part for variable, part in self.strength.gradient(point).items()}
 
     def _solve(
-        self, data: Data, point: Mapping[cp.Variable, Array], warm: Solution | None, smoothing: float
+        self,
+        data: Data,
+        point: Mapping[cp.Variable, Array],
+        warm: Solution | None,
+        smoothing: float,
+        stopping: Stopping,
     ) -> Solution:
         self._require_fit(data)
         strength = self.strength.value(point) * (float(data.weights.sum()) if self.is_mean else 1.0)
-        objective = TrainingObjective(self.row_loss, self.penalty, strength, self.is_mean)
+        objective = TrainingObjective(self.row_loss, self.penalty, strength, self.is_mean, stopping)
         fit = partial(minimise, objective, self.intercept.shape, smoothing=smoothing)
         if self._is_preprocessed:
             return fit_preprocessed(fit, self.scaler, self.fit_intercept, self.intercept_scaling, data, warm)

@@ -20,7 +20,7 @@ def fit_least_squares(
     ridge, inverse = objective.ridge or 0.0, None
     # Only a learner's own constant weights are read-only, so the same array means the same Hessian.
     is_same = warm is not None and warm.data.weights is weights and not weights.flags.writeable
-    if warm is not None and is_same and warm.design is design and warm.objective == objective:
+    if warm is not None and is_same and warm.design is design and warm.objective.ridge == ridge:
         inverse = warm.estimate
     curvatures, penalty = 2 * weights, design.penalty(ridge)
     inverse = inverse or invert_hessian(design, curvatures, ridge)

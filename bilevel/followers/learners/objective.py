@@ -8,6 +8,17 @@ from bilevel.arrays import Array
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.losses import Loss
 from bilevel.followers.learners.penalties import Penalty
+from bilevel.solvers.deadline import NEVER, Deadline
+
+
+class Stopping(NamedTuple):
+    """When an iteration may end: at a relative `accuracy`, or with an error at the `deadline`."""
+
+    accuracy: float
+    deadline: Deadline
+
+
+EXACT = Stopping(1e-10, NEVER)
 
 
 class TrainingObjective(NamedTuple):
@@ -20,6 +31,7 @@ class TrainingObjective(NamedTuple):
     penalty: Penalty
     strength: float
     is_mean: bool = False
+    stopping: Stopping = EXACT
 
     @property
     def l1(self) -> float:

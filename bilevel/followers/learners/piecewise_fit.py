@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from bilevel.arrays import Array
-from bilevel.followers.learners.data import Data, score_unit
+from bilevel.followers.learners.data import Data, median_and_spread
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.hinge_program import TOLERANCE, MarginFace, Vertex
 from bilevel.followers.learners.inverse import Inverse, sparse_basis
@@ -106,15 +106,16 @@ def fit_piecewise_linear(
     """Minimise a piecewise linear loss under ℓ1 and ridge penalties."""
     loss, ridge, total = cast(PiecewiseLinear, objective.loss), objective.ridge or 0.0, data.weights.sum()
     # The program works with inner = origin + size · θ / units, so that offsets and columns are about 1.
-    origin, size = np.zeros(design.q), score_unit(data) if loss.is_residual else 1.0
-    if loss.is_residual and design.fit_intercept:
-        origin[-1] = np.median(data.y[data.weights > 0])
+    median, size = median_and_spread(data) if loss.is_residual else (0.0, 1.0)
+    origin = np.append(np.zeros(design.d), median)[: design.q]
     hinges = _hinges(loss, data._replace(y=(data.y - origin[-1]) / size))
     spreads = (design.spreads(data.weights) + ridge * size) / total
     units = np.append(np.sqrt(np.where(spreads > 0, spreads, 1.0)), 1.0)[: design.q]
     # An ℓ1 weight above any gradient of the loss gives a 0 whatever it is, and would only cost digits.
     l1 = np.minimum(objective.l1 / units[: design.d], 2 * total) if objective.l1 else np.zeros(0)
-    solver = PooledSolver(design, units, design.penalty(ridge * size) / units**2, loss.tilt, l1)
+    solver = PooledSolver(
+        design, units, design.penalty(ridge * size) / units**2, loss.tilt, l1, objective.stopping.deadline
+    )
     caps, guess, hint = np.append(hinges.caps, 2 * l1), None, None
     if warm is not None:
         hint = (design.to_inner(warm.coef, warm.intercept) - origin) * units / size

@@ -12,6 +12,7 @@ from bilevel.arrays import Array
 from bilevel.errors import SolverError
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.hinge_program import TOLERANCE, HingeProgram, Vertex
+from bilevel.solvers.deadline import Deadline
 
 #: Above this many hinges, those far from the margin are pooled.
 _POOLED = 6000
@@ -41,6 +42,7 @@ class PooledSolver(NamedTuple):
     diagonal: Array
     tilt: float
     l1: Array
+    deadline: Deadline
 
     def solve(self, hinges: Hinges, guess: Vertex | None, hint: Array | None) -> tuple[Vertex, float]:
         """Return the solution and its residual; `guess` is that of nearby data, and `hint` a nearby θ."""
@@ -92,7 +94,12 @@ class PooledSolver(NamedTuple):
         caps = [[pool.caps.sum() for pool in pools], hinges.caps, 2 * self.l1]
         tilts = np.repeat([self.tilt, 0.5], [len(pools) + len(hinges.rows), size])
         return HingeProgram(
-            np.vstack(rows), np.concatenate(offsets), np.concatenate(caps), tilts, self.diagonal
+            np.vstack(rows),
+            np.concatenate(offsets),
+            np.concatenate(caps),
+            tilts,
+            self.diagonal,
+            self.deadline,
         )
 
     def matrix(self, hinges: Hinges) -> Array:

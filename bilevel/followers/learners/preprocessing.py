@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from bilevel.arrays import Array
-from bilevel.followers.learners.data import Data, by_row
+from bilevel.followers.learners.data import Data, by_row, densified
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.sensitivity import Gradients, Sensitivity
 from bilevel.followers.learners.solution import Solution
@@ -99,11 +100,13 @@ def fit_preprocessed(
 ) -> Solution:
     """Call `minimise` on X̃, where h is `intercept_scaling` and is left out if that is None."""
     n, d = data.X.shape
+    data = data if scaler is None else data._replace(X=densified(data.X))
     found = None if scaler is None else Standardisation(scaler, data)
     shift, spread = (np.zeros(d), np.ones(d)) if found is None else (found.shift, found.spread)
     X = data.X if found is None else (data.X - shift) / spread
     if intercept_scaling is not None:
-        X = np.column_stack([X, np.full(n, intercept_scaling)])
+        blocks = [X, np.full((n, 1), intercept_scaling)]
+        X = sp.hstack(blocks, format="csr") if sp.issparse(X) else np.hstack(blocks)
     inside = Design(X, fit_intercept and intercept_scaling is None)
     reduced = minimise(
         data._replace(X=X), inside, warm.reduced if isinstance(warm, PreprocessedSolution) else None

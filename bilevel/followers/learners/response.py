@@ -13,7 +13,13 @@ from bilevel.followers.learners.sensitivity import Sensitivity
 from bilevel.followers.learners.solution import Solution
 
 
-class ModelResponse(Response):
+class FitResponse(Response):
+    """A response that comes from a linear fit."""
+
+    solution: Solution
+
+
+class ModelResponse(FitResponse):
     """The `solution` of the linear model `name` at one point.
 
     Args:
@@ -38,14 +44,23 @@ class ModelResponse(Response):
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        return self.solution.sensitivity
+        sensitivity = self.solution.sensitivity
+        if sensitivity.is_rowwise:
+            sensitivity.restrict(self._sources[0].moving[0])
+        return sensitivity
+
+    @property
+    def _moving(self) -> tuple[Source, ...]:
+        """The sources as `_sensitivity` takes them."""
+        X, *others = self._sources
+        return X.moving[1] if self._sensitivity.is_rowwise else X, *others
 
     @cached_property
     def _strength_effect(self) -> Array:
         return self._sensitivity.strength()
 
     def push(self, direction: Mapping[cp.Variable, Array]) -> Array:
-        moves = (source.map.push(direction) if source.variables else None for source in self._sources)
+        moves = (source.map.push(direction) if source.variables else None for source in self._moving)
         total = self._sensitivity.push(*moves)
         for variable, slope in self._strength_gradient.items():
             if variable in direction:
@@ -53,7 +68,7 @@ class ModelResponse(Response):
         return total
 
     def push_rows(self, variable: cp.Variable, rows: Array, moves: Array) -> Array:
-        X, *others = self._sources
+        (moving, X), others = self._sources[0].moving, self._sources[1:]
         part = X.current_map().entrywise
         is_alone = not (self._strength_gradient or any(source.variables for source in others))
         if not (
@@ -61,11 +76,11 @@ class ModelResponse(Response):
         ):
             return super().push_rows(variable, rows, moves)
         scale = np.broadcast_to(part.scale, variable.shape)[rows]
-        return self._sensitivity.push_rows(rows, scale * moves)
+        return self._sensitivity.push_rows(rows if isinstance(moving, slice) else moving[rows], scale * moves)
 
     def pull(self, cotangent: Array) -> Point:
         seeds = self._sensitivity.pull(cotangent, *(bool(source.variables) for source in self._sources))
-        total = self._pull_sources(seeds)
+        total = self._pull_sources(self._moving, seeds)
         for variable, slope in self._strength_gradient.items():
             total[variable] = np.array(total.get(variable, 0.0) + slope * (cotangent @ self._strength_effect))
         return total
@@ -79,14 +94,16 @@ class ModelResponse(Response):
         elif y.variables and loss.is_classification:
             up, down = (loss.value(solution.scores, np.full(len(gradients), label)) for label in (1.0, -1.0))
             in_y = solution.data.weights * (up - down) / 2
-        in_X = (
-            gradients.reshape(X.shape[0], -1) @ np.atleast_2d(solution.scoring_coef) if X.variables else None
-        )
-        return self._pull_sources((in_X, in_y, None))
+        rows, part = X.moving
+        in_X = None
+        if X.variables:
+            in_X = gradients[rows].reshape(part.shape[0], -1) @ np.atleast_2d(solution.scoring_coef)
+        return self._pull_sources((part, y), (in_X, in_y))
 
-    def _pull_sources(self, seeds: tuple[Array | None, ...]) -> Point:
+    @staticmethod
+    def _pull_sources(sources: tuple[Source, ...], seeds: tuple[Array | None, ...]) -> Point:
         total: Point = {}
-        for source, seed in zip(self._sources, seeds, strict=True):
+        for source, seed in zip(sources, seeds, strict=True):
             if seed is None:
                 continue
             parts = source.map.pull(seed)

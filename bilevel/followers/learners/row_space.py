@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import qr
 
 from bilevel.arrays import Array
-from bilevel.followers.learners.data import Data
+from bilevel.followers.learners.data import Data, densified
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.solution import Solution
 
@@ -43,7 +43,7 @@ def fit_in_row_space(
     warm: Solution | None,
 ) -> Solution:
     """Call `minimise` on n columns in place of d. A rotation changes neither the scores nor |w|."""
-    columns = (design.X - design.centre).T
+    columns = (densified(design.X) - design.centre).T
     # Large columns first, and pivoting, keep the digits of the small ones.
     order = np.argsort(-np.abs(columns).max(axis=1))
     rotation, triangle, pivots = qr(columns[order], mode="economic", pivoting=True, check_finite=False)

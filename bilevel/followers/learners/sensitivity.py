@@ -33,10 +33,16 @@ class Sensitivity:
     is_rowwise = True
 
     def __init__(self, solution: StationaryPoint) -> None:
+        self._rows: Array | slice = slice(None)
+        self._moving = solution.design
         self._solution, self._design = solution, solution.design
         self._n, self._K = solution.design.n, solution.intercept.size
         self._coef = solution.scoring_coef.reshape(self._K, -1)
-        self._solve_labels = solution.solve_scores if solution.loss.is_residual else solution.solve_hessian
+
+    def restrict(self, rows: Array | slice) -> None:
+        """Let `push` take, and `pull` give, only these rows of X. It needs `is_rowwise`."""
+        if not isinstance(rows, slice):
+            self._rows, self._moving = rows, self._design.subset(rows)
 
     def strength(self) -> Array:
         """Return the derivative in the strength of the penalty, shape (p,)."""
@@ -45,18 +51,21 @@ class Sensitivity:
     def push(self, dX: Array | None = None, dy: Array | None = None, dweights: Array | None = None) -> Array:
         """Return J (dX, dy, dweights), shape (p,)."""
         solution, design, shape = self._solution, self._design, self._solution.inner.shape
-        gradient, step = np.zeros(shape), np.zeros(shape)
+        gradient, shifted = np.zeros(shape), np.zeros(shape)
         if dX is not None:
-            gradient[: design.d] += dX.T @ solution.loss_gradients
-            step += solution.solve_scores(design.total(self._times_curvature(dX @ solution.scoring_coef.T)))
+            gradient[: design.d] += dX.T @ solution.loss_gradients[self._rows]
+            shifted += self._moving.total(self._times_curvature(dX @ solution.scoring_coef.T))
         if dy is not None:
-            step += self._solve_labels(design.total(solution.label_gradients * dy))
+            part = shifted if solution.loss.is_residual else gradient
+            part += design.total(solution.label_gradients * dy)
         if dweights is not None:
             gradient += (
                 design.total((solution.derivatives.T * dweights).T)
                 + solution.total_weight_gradient * dweights.sum()
             )
-        return -solution.to_theta(step + solution.solve_hessian(gradient))
+        if not solution.loss.has_kinks:
+            return -solution.to_theta(solution.solve_hessian(gradient + shifted))
+        return -solution.to_theta(solution.solve_hessian(gradient) + solution.solve_scores(shifted))
 
     def push_rows(self, rows: Array, moves: Array) -> Array:
         """Return, as column i, the effect of moving row `rows[i]` of X alone by `moves[i]`."""
@@ -79,14 +88,15 @@ class Sensitivity:
         solution, design = self._solution, self._design
         seed = solution.pull_theta(-cotangent)
         u = solution.solve_hessian(seed)
+        v = solution.solve_scores(seed) if solution.loss.has_kinks else u
         in_X = in_y = in_weights = None
         if X:
-            curved = self._times_curvature(design.scores(solution.solve_scores(seed)))
-            in_X = np.column_stack([solution.loss_gradients, curved]) @ np.vstack(
+            curved = self._times_curvature(self._moving.scores(v))
+            in_X = np.column_stack([solution.loss_gradients[self._rows], curved]) @ np.vstack(
                 [u[: design.d].T, self._coef]
             )
         if y:
-            in_y = solution.label_gradients * design.scores(self._solve_labels(seed))
+            in_y = solution.label_gradients * design.scores(v if solution.loss.is_residual else u)
         if weights:
             in_weights = (solution.derivatives * design.scores(u)).reshape(self._n, -1).sum(axis=1)
             in_weights += np.vdot(solution.total_weight_gradient, u)
@@ -127,7 +137,7 @@ class Sensitivity:
 
     def _times_curvature(self, moves: Array) -> Array:
         """Return κ_i times a move of each row's scores."""
-        curvatures = self._solution.hessian_weights
+        curvatures = self._solution.hessian_weights[self._rows]
         return curvatures * moves if moves.ndim == 1 else (curvatures @ moves[:, :, None])[:, :, 0]
 
     def _outer_moments(self, vectors: Array, spread: Array | float) -> Array:

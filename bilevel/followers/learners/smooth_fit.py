@@ -1,5 +1,7 @@
 """Newton's method for a smooth loss and a smooth penalty."""
 
+from typing import Any
+
 import numpy as np
 
 from bilevel.arrays import Array
@@ -11,11 +13,11 @@ from bilevel.followers.learners.descent import (
     TOLERANCE,
     Descent,
     FitIterate,
-    first_guess,
     not_converged,
 )
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.inverse import Inverse, IterativeInverse, invert_any_hessian, least_norm
+from bilevel.followers.learners.inverse import Inverse, invert_hessian, least_norm
+from bilevel.followers.learners.iterative import IterativeInverse, is_iterative
 from bilevel.followers.learners.labels import class_totals
 from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.solution import Solution
@@ -25,21 +27,25 @@ from bilevel.solvers.newton import NewtonStep, damped_newton
 _THINNING = 12
 #: An old factorisation is kept while each step cuts the decrement to this share: about a digit of θ.
 _CONTRACTION = 0.02
+#: The relative residual to which conjugate gradients solve for a step.
+_FORCING = 0.03
 
 
 def fit_smooth(
     objective: TrainingObjective, data: Data, design: Design, outputs: tuple[int, ...], warm: Solution | None
 ) -> Solution:
     """Minimise the objective, where a row's scores have the shape `outputs`."""
-    origin = first_guess(objective, data, design, outputs)
+    descent = _SmoothDescent(objective, data, design)
+    origin = descent.origin(outputs)
     if warm is None:
         inner, estimate = _cold_start(objective, data, design, origin)
     else:
         inner, estimate = design.to_inner(warm.coef.T, warm.intercept), None
+        descent.whitening = warm.whitening if np.array_equal(warm.design.centre, design.centre) else None
         if warm.estimate is not None and warm.loss == objective.loss and not warm.estimate.null.size:
             estimate = warm.estimate.moved(warm.design, design)
     try:
-        return _SmoothDescent(objective, data, design).run(inner, estimate)
+        return descent.run(inner, estimate)
     except (NoResponseError, SolverError):
         if inner is origin:
             raise
@@ -69,7 +75,8 @@ def _cold_start(
 class _SmoothDescent(Descent):
     """Newton steps that keep an old factorisation for as long as it serves."""
 
-    _inverse: Inverse | IterativeInverse | None
+    whitening: Any = None
+    _inverse: Inverse | None
     _solution: Solution
 
     def run(self, inner: Array, estimate: Inverse | None) -> Solution:
@@ -82,18 +89,23 @@ class _SmoothDescent(Descent):
         raise self._no_fit() if self.objective.ridge == 0 and not self.loss.is_residual else not_converged()
 
     def _propose(self, at: FitIterate) -> NewtonStep[FitIterate] | None:
-        gradient, inverse = self.gradient(at), self._inverse
+        gradient = self.gradient(at)
+        inverse: Inverse | IterativeInverse | None = self._inverse
+        accuracy = self.objective.stopping.accuracy
         is_fresh = inverse is None or at.length != 1
         if inverse is not None and not is_fresh:
             step = -inverse(gradient)
             is_fresh = not -np.vdot(gradient, step) < _CONTRACTION * self.last_decrement
         if inverse is None or is_fresh:
-            curvature = self.objective.penalty_curvature(self.design, at.inner)
-            inverse = invert_any_hessian(self.design, self.hessian_weights(at), curvature, 1e-2)
+            inverse = self._invert(at)
             step = -inverse(gradient)
         moves, decrement = self.design.scores(step), -float(np.vdot(gradient, step))
         reach = np.abs(moves[self.present]).max()
-        if reach < 1e-3 * self.unit or (is_fresh and decrement < 1e-12) or self.loss.is_residual:
+        if (
+            reach < max(1e-3, 1e3 * accuracy) * self.unit
+            or (is_fresh and decrement < 1e-12)
+            or self.loss.is_residual
+        ):
             residual = self._residual(at, step, moves, decrement, is_fresh)
             if residual is not None:
                 self._solution = self._finish(at, step, moves, residual, inverse)
@@ -101,15 +113,30 @@ class _SmoothDescent(Descent):
         is_penalised = self.objective.ridge != 0
         if not is_penalised and self._recedes(at, moves / reach):
             raise self._no_fit()
-        self._inverse = inverse if reach <= 2 * self.unit else None
+        is_near = reach <= 2 * self.unit
+        self._inverse = inverse if is_near and isinstance(inverse, Inverse) else None
+        self.whitening = self.whitening if is_near else None
         # With no penalty, short steps are what reveals separation.
         return self.line(at, step, moves, decrement, may_extend=is_fresh and is_penalised)
+
+    def _invert(self, at: FitIterate) -> Inverse | IterativeInverse:
+        weights, curvature = self.hessian_weights(at), self.objective.penalty_curvature(self.design, at.inner)
+        if not is_iterative(self.design, at.inner.size, curvature):
+            return invert_hessian(self.design, weights, curvature)
+        deadline = self.objective.stopping.deadline
+        inverse = IterativeInverse(self.design, weights, float(curvature), _FORCING, self.whitening, deadline)
+        self.whitening = inverse.whitening
+        return inverse
 
     def _residual(
         self, at: FitIterate, step: Array, moves: Array, decrement: float, is_fresh: bool
     ) -> float | None:
         """Return the step's relative size if it is the last."""
         d, size = self.design.d, self.relative_size(at, moves)
+        if (accuracy := self.objective.stopping.accuracy) > TOLERANCE and size <= accuracy / (
+            _FORCING if is_fresh else 1
+        ):
+            return min(size, accuracy)  # The step is still taken, and leaves about that share of the error.
         if size <= TOLERANCE and (is_fresh or np.abs(step[:d]).max() <= 1e-9 * np.abs(at.inner[:d]).max()):
             return size
         if is_fresh and decrement > self.last_decrement / 4 and size < STALLED:
@@ -122,10 +149,14 @@ class _SmoothDescent(Descent):
 
     def _recedes(self, at: FitIterate, moves: Array) -> bool:
         """Whether no row's loss ever rises along `moves`, which are at most 1, by more than their error."""
-        if self.loss.is_residual:
+
+        def is_falling(slopes: Array, limit: Array | float) -> bool:
+            return bool(((slopes * moves).reshape(len(moves), -1).sum(axis=1) <= limit)[self.present].all())
+
+        # The slopes here are at hand, and are below those far away.
+        if self.loss.is_residual or not is_falling(at.loss_gradients, 1e-8 * self.data.weights):
             return False
-        far = self.loss.derivative(at.scores + 1e10 * moves, self.data.y)
-        return bool(((far * moves).reshape(len(moves), -1).sum(axis=1)[self.present] < 1e-8).all())
+        return is_falling(self.loss.derivative(at.scores + 1e10 * moves, self.data.y), 1e-8)
 
     def _finish(
         self, at: FitIterate, step: Array, moves: Array, residual: float, inverse: Inverse | IterativeInverse
@@ -145,7 +176,9 @@ class _SmoothDescent(Descent):
             inner = inner - inner.mean(axis=1, keepdims=True)
         scores = design.scores(inner) if inverse.null.size else at.scores + moves
         estimate = inverse if isinstance(inverse, Inverse) else None
-        return Solution(self.objective, self.data, design, inner, scores, residual, estimate)
+        solution = Solution(self.objective, self.data, design, inner, scores, residual, estimate)
+        solution.whitening = self.whitening
+        return solution
 
     def _no_fit(self) -> NoResponseError:
         if self.loss.is_classification:

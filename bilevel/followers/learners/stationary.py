@@ -1,13 +1,15 @@
 """A fit's optimality conditions, linearised: what its derivatives are made of."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.followers.learners.data import Data, by_row
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.inverse import Inverse, IterativeInverse, invert_any_hessian
+from bilevel.followers.learners.inverse import Inverse, invert_hessian
+from bilevel.followers.learners.iterative import IterativeInverse, is_iterative
 from bilevel.followers.learners.objective import TrainingObjective
 
 
@@ -19,7 +21,10 @@ class StationaryPoint:
         scores: f = X wᵀ + b, shape (n,) or (n, K).
         residual: The relative violation of the optimality conditions.
         estimate: An inverse Hessian from near this point, to precondition the next fit; or None.
+        whitening: The same for a fit by conjugate gradients; see `IterativeInverse`.
     """
+
+    whitening: Any = None
 
     def __init__(
         self,
@@ -89,9 +94,13 @@ class StationaryPoint:
     def inverse(self) -> Inverse | IterativeInverse:
         """The exact inverse Hessian, in the coordinates of `design`."""
         curvature = self.objective.penalty_curvature(self.design, self.inner)
-        inverse = invert_any_hessian(self.design, self.hessian_weights, curvature)
-        self.estimate = inverse if isinstance(inverse, Inverse) else None
-        return inverse
+        if is_iterative(self.design, self.inner.size, curvature):
+            accuracy = self.objective.stopping.accuracy
+            return IterativeInverse(
+                self.design, self.hessian_weights, float(curvature), accuracy, self.whitening
+            )
+        self.estimate = invert_hessian(self.design, self.hessian_weights, curvature)
+        return self.estimate
 
     def solve_hessian(self, gradient: Array) -> Array:
         """Return H⁻¹ g, by which `inner` falls when g is added to the objective's gradient."""

@@ -16,9 +16,9 @@ from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fit import Fit
 from bilevel.followers.learners.kkt_writer import RowTerms, Writer
 from bilevel.followers.learners.labels import SIGNS
-from bilevel.followers.learners.losses import Loss
+from bilevel.followers.learners.losses import Loss, score_expression
 from bilevel.followers.learners.model import LinearModel
-from bilevel.followers.learners.objective import TrainingObjective
+from bilevel.followers.learners.objective import Stopping, TrainingObjective
 from bilevel.followers.learners.penalties import L2
 from bilevel.followers.learners.solution import Solution
 
@@ -120,7 +120,12 @@ class SGDStep(LinearModel):
         return np.zeros(self.X.shape[1])
 
     def _solve(
-        self, data: Data, point: Mapping[cp.Variable, Array], warm: Solution | None, smoothing: float
+        self,
+        data: Data,
+        point: Mapping[cp.Variable, Array],
+        warm: Solution | None,
+        smoothing: float,
+        stopping: Stopping,
     ) -> Solution:
         coef, intercept = (source.value({}) for source in self.start)
         if not self.fit_intercept and intercept.any():
@@ -137,7 +142,8 @@ class SGDStep(LinearModel):
     def kkt(self) -> KKTSystem:
         """Return the step's equations. They may hold the values of parameters, so they are not kept."""
         w, b = (source.expression for source in self.start)
-        writer, loss = Writer(self, w, b, mark="₀"), self.row_loss
+        loss, k = self.row_loss, "ₖ" * (self.coef.ndim - 1)
+        writer = Writer(self, score_expression(self.X.expression, w, b), f"fᵢ{k} = w₀{k}·xᵢ + b₀{k}")
         if not loss.has_kinks:
             rows = writer.smooth_terms()
         elif self.X.variables or (self.y.variables and loss.is_residual):
@@ -150,7 +156,7 @@ class SGDStep(LinearModel):
             )
             rows = RowTerms("", "+", "sᵢ ℓ'(fᵢ, yᵢ)", writer.weighted(slopes))
         writer.definitions.append(f"η = {self.rate:g}")
-        gain, k = self.rate / cp.sum(self.sample_weight.expression), writer.k
+        gain = self.rate / cp.sum(self.sample_weight.expression)
         term = f"{rows.prefix} η Σᵢ {rows.gradient}"
         writer.stationary(
             f"w{k} - w₀{k} {term} xᵢ / (Σᵢ sᵢ)", self.coef - w + gain * writer.total(rows.gradients)

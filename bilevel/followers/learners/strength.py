@@ -44,6 +44,12 @@ class Strength:
         return self._given if self.variables else read_number(self._given, self.name, **self._limits)
 
     @property
+    def definition(self) -> str:
+        """The setting, as it is printed."""
+        value = self._given.name() if self.variables else f"{self.setting:g}"
+        return f"{'C' if self.is_C else 'α'} = {value}"
+
+    @property
     def domain(self) -> list[cp.Constraint]:
         """What a variable setting must meet."""
         return [self._given >= 0] if self.variables and self._given.is_affine() else []

@@ -9,7 +9,7 @@ from bilevel.arrays import Array, Point
 from bilevel.errors import ModelError
 from bilevel.expressions.affine import AffineMap
 from bilevel.expressions.regions import integer_mask
-from bilevel.followers.learners.data import Source
+from bilevel.followers.learners.data import Source, densified
 
 
 def suggest_start(
@@ -33,11 +33,13 @@ def suggest_start(
     for source in (y, X):
         for variable in (v for v in source.variables if v not in known and v not in point):
             fixed = {**known, **point}
-            base, moved = _value(source, fixed), _moved(source, variable)
+            rows, part = source.moving
+            base, moved = _value(part, fixed), _moved(part, variable)
             if base[moved].any():
                 point[variable] = np.zeros(variable.shape)
                 continue
-            inserted = np.any(moved.reshape(len(moved), -1), axis=1)
+            inserted = np.zeros(source.shape[0], dtype=bool)
+            inserted[rows] = np.any(moved.reshape(len(moved), -1), axis=1)
             if inserted.all():
                 continue
             if source is y and is_classifier:
@@ -45,8 +47,8 @@ def suggest_start(
             else:
                 labels = _value(y, fixed) if is_classifier else np.zeros(len(inserted))
                 donors = _donors(labels, inserted, rng) if donors is None else donors
-                base[inserted] = base[donors[inserted]]
-            point[variable] = _matching(source, variable, base, fixed)
+                base[inserted[rows]] = densified(source.stored(_completed(source, fixed))[donors[inserted]])
+            point[variable] = _matching(part, variable, base, fixed)
     return point
 
 
@@ -67,9 +69,13 @@ def check_labels(source: Source, name: str, point: Mapping[cp.Variable, Array], 
         )
 
 
+def _completed(source: Source, fixed: Mapping[cp.Variable, Array]) -> Point:
+    """Return the source's variables, with those that `fixed` lacks at 0."""
+    return {v: fixed.get(v, np.broadcast_to(0.0, v.shape)) for v in source.variables}
+
+
 def _value(source: Source, fixed: Mapping[cp.Variable, Array]) -> Array:
-    """Return a copy of the value, with variables that `fixed` lacks at 0."""
-    return np.array(source.value({v: fixed.get(v, np.broadcast_to(0.0, v.shape)) for v in source.variables}))
+    return np.array(source.value(_completed(source, fixed)))
 
 
 def _moved(source: Source, variable: cp.Variable) -> Array:

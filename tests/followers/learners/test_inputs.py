@@ -99,7 +99,7 @@ def test_parameters_are_read_at_each_fit():
         (lambda: bl.OLS(X[:2], [1.0, cp.Variable()]), "hstack"),
         (lambda: bl.OLS(X, cp.square(cp.Variable(40))), "affine"),
         (lambda: bl.OLS(X, cp.Variable(40, name="days")).fit(), "days has no value"),
-        (lambda: bl.OLS(sp.eye_array(100_000), np.ones(100_000)), "sparse"),
+        (lambda: bl.OLS(sp.eye_array(100_000), np.ones(100_000)).fit(), "dense"),
         (lambda: bl.OLS(X * 1e200, Y).fit(), "Rescale"),
         (lambda: bl.Ridge(X, Y, alpha=-1), "alpha is -1"),
         (lambda: bl.Ridge(X, Y, alpha=cp.Variable(2)), "one real number"),

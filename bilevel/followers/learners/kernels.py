@@ -1,0 +1,245 @@
+"""Learners with an RBF or a polynomial kernel.
+
+The scores are f = K c + b, and the penalty is cᵀK c / 2. With K = L Lᵀ that is a linear learner on the rows
+of L, whose stationarity gives c = -s ℓ' / strength. K is a cvxpy expression of X, so its derivatives, with
+those of any scaler and of `gamma="scale"`, come from that expression.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+
+from bilevel.arrays import Array
+from bilevel.errors import InputError, NoResponseError, TooLargeError
+from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.values import current_values, value_at
+from bilevel.followers.base import Response
+from bilevel.followers.kkt import KKTSystem
+from bilevel.followers.learners.conditions import standardisation_expressions
+from bilevel.followers.learners.data import is_symbolic, read_number
+from bilevel.followers.learners.fit import Fit, read_rows
+from bilevel.followers.learners.kernel_response import KernelResponse
+from bilevel.followers.learners.kkt_writer import Writer
+from bilevel.followers.learners.learner import Learner
+from bilevel.followers.learners.preprocessing import Scaler
+from bilevel.followers.learners.presets import SVM, Ridge
+from bilevel.followers.learners.table_model import TableModel
+
+#: The most training rows. A fit costs their cube.
+MOST_ROWS = 2000
+
+
+class Kernel(NamedTuple):
+    """exp(-gamma |a - b|²) if `name` is "rbf", or (gamma a·b + coef0)^degree if it is "poly"."""
+
+    name: str
+    gamma: Any
+    degree: int
+    coef0: float
+
+    def matrix(self, A: cp.Expression, B: cp.Expression) -> cp.Expression:
+        """Return k(a_i, b_j) for the rows of A and B."""
+        if self.name == "rbf":
+            left, right = (cp.sum(cp.multiply(M, M), axis=1) for M in (A, B))
+            distances = (
+                cp.outer(left, np.ones(B.shape[0])) + cp.outer(np.ones(A.shape[0]), right) - 2 * (A @ B.T)
+            )
+            return NumericFunction("exp", np.exp, [np.exp], -self.gamma * distances)
+        # cvxpy's odd powers are defined only above 0.
+        p, base = self.degree, self.gamma * (A @ B.T) + self.coef0
+        return NumericFunction(f"power{p}", lambda u: u**p, [lambda u: p * u ** (p - 1)], base)
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFit(Fit):
+    """A fitted kernel model: `coef` has one entry for each training row, and `similarities` gives K."""
+
+    similarities: Callable[[Any], Array] = field(kw_only=True, repr=False)
+
+    def decision_function(self, X: Any) -> Array:
+        return self.similarities(X) @ self.coef + self.intercept
+
+
+class KernelLearner(TableModel):
+    """A `learner` with a ridge penalty, moved to the feature space of a kernel.
+
+    `coef` is c, with one entry for each training row. `gamma` is a number, "auto" for 1/d, or "scale" for
+    1/(d var X), which follows the attacked data. There, rows count by their weights if those hold a variable.
+    """
+
+    def __init__(
+        self, learner: Learner, scaler: Scaler | bool, kernel: str, gamma: Any, degree: int, coef0: float
+    ) -> None:
+        n, d = learner.X.shape
+        if learner.is_mean or learner.intercept_scaling:
+            raise InputError("A kernel learner takes neither mean nor intercept_scaling. Leave them out.")
+        if n > MOST_ROWS:
+            raise TooLargeError(
+                f"X has {n} rows, and a kernel learner takes up to {MOST_ROWS}. Keep fewer rows."
+            )
+        if kernel not in ("rbf", "poly"):
+            raise InputError(
+                f"kernel is {kernel!r}. Pass 'rbf' or 'poly'; for a linear one, use bl.SVM or bl.Ridge."
+            )
+        if kernel == "poly" and not (isinstance(degree, Integral) and degree >= 1):
+            raise InputError(f"degree is {degree!r}. Pass a whole number, at least 1.")
+        settings = (
+            learner.row_loss,
+            learner.sources,
+            learner.classes,
+            learner.fit_intercept,
+            learner.feature_names,
+        )
+        super().__init__(learner.name, *settings, width=n)
+        self._learner, self.is_weighted = learner, learner.is_weighted
+        self.smoothing_schedule = learner.smoothing_schedule
+        self._shift: Any = None
+        self._spread: Any = None
+        if scaler:
+            self._shift, self._spread = standardisation_expressions(
+                self, Scaler() if scaler is True else scaler
+            )
+        if isinstance(gamma, str) and gamma in ("auto", "scale"):
+            gamma = self._scale_gamma() if gamma == "scale" else 1 / d
+        else:
+            gamma = read_number(gamma, "gamma")
+        # A negative coef0 would make the kernel indefinite, and the learner's problem non-convex.
+        self.kernel = Kernel(
+            kernel, gamma, degree, read_number(coef0, "coef0", zero=True) if kernel == "poly" else 0
+        )
+        if kernel == "rbf" and not scaler:
+            # Distances are differences of squares, which a common offset such as a year would swamp.
+            zeros = {variable: np.zeros(variable.shape) for variable in self.X.variables}
+            is_known = self.X.constant is not None or not self.X.expression.parameters()
+            self._shift = np.median(self.X.value(zeros), axis=0) if is_known else None
+        self._columns = _folded(self._standardised(self.X.expression))
+        self._gram = _folded(self.kernel.matrix(self._columns, self._columns))
+
+    @property
+    def inputs(self) -> tuple[cp.Variable, ...]:
+        return self._learner.inputs
+
+    @property
+    def domain(self) -> list[cp.Constraint]:
+        return self._learner.domain
+
+    def decision_function(self, X: Any) -> cp.Expression:
+        """Return the scores of constant rows, or of one row. They are affine unless K holds a variable."""
+        return self._similarities(X) @ self.coef + self.intercept
+
+    def loss(self, X: Any, y: Any) -> cp.Expression:
+        scores = self.decision_function(X).flatten(order="C")
+        return cp.sum(self.row_loss.expression(scores, self._read_labels(y, scores.size))) / scores.size
+
+    def fit(self) -> KernelFit:
+        fit, point = super().fit(), {v: np.array(value) for v, value in current_values(self.inputs).items()}
+        parts = fit.coef, fit.intercept, fit.classes, fit.feature_names, fit.loss
+        return KernelFit(*parts, similarities=lambda X: value_at(self._similarities(X), point))
+
+    def respond(
+        self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
+    ) -> KernelResponse:
+        earlier = warm if isinstance(warm, KernelResponse) else None
+        if not self._learner.strength.value(point):
+            raise NoResponseError("alpha is 0, and a kernel learner needs a penalty. Give it a positive one.")
+        return KernelResponse(self._learner, self.variables, self._gram, point, earlier, smoothing)
+
+    def is_affine(self) -> bool:
+        return self._learner.is_affine()
+
+    def validate(self, point: Mapping[cp.Variable, Array]) -> None:
+        self._learner.validate(point)
+
+    def kkt(self) -> KKTSystem:
+        strength, penalty = self._learner.strength, self._learner.penalty
+        writer = Writer(self, self._gram @ self.coef + self.intercept, "fᵢ = Σⱼ wⱼ k(xᵢ, xⱼ) + b")
+        shape = (
+            "exp(-γ ‖x - z‖²)"
+            if self.kernel.name == "rbf"
+            else f"(γ x·z + {self.kernel.coef0:g})^{self.kernel.degree}"
+        )
+        gamma = "1/(d var X)" if isinstance(self.kernel.gamma, cp.Expression) else f"{self.kernel.gamma:g}"
+        writer.definitions += [f"k(x, z) = {shape}", f"γ = {gamma}", strength.definition]
+        C, symbol = (strength.setting, "") if strength.is_C else (None, "α ")
+        rows = writer.kinked_terms(C) if self.row_loss.has_kinks else writer.smooth_terms(C)
+        own = (1.0 if strength.is_C else strength.setting) * penalty.derivative_expression(self.coef)
+        writer.stationary(
+            f"{symbol}{penalty.derivative_formula}ᵢ {rows.prefix} {rows.gradient}", own + rows.gradients
+        )
+        if self.fit_intercept:
+            writer.stationary("Σᵢ wᵢ", cp.sum(self.coef))
+        else:
+            writer.equal("b = 0", self.intercept)
+        norm = penalty.formula.replace("‖w‖²", "w·K w")
+        return writer.finish(f"minimise {symbol}{norm} + {'C ' * strength.is_C}Σᵢ sᵢ {rows.loss}")
+
+    def _similarities(self, X: Any) -> cp.Expression:
+        rows = read_rows(X, self.X.shape[1], self.feature_names, copy=True)
+        others = _folded(self._standardised(cp.Constant(np.atleast_2d(rows))))
+        matrix = self.kernel.matrix(others, self._columns)
+        return _folded(matrix if rows.ndim == 2 else matrix[0])
+
+    def _standardised(self, X: cp.Expression) -> cp.Expression:
+        ones = np.ones(X.shape[0])
+        X = X if self._shift is None else X - _folded(cp.outer(ones, self._shift))
+        return X if self._spread is None else X / _folded(cp.outer(ones, self._spread))
+
+    def _scale_gamma(self) -> Any:
+        X, weights = self._standardised(self.X.expression), self.sample_weight
+        shares = (
+            weights.expression / cp.sum(weights.expression)
+            if weights.variables
+            else np.ones(X.shape[0]) / X.shape[0]
+        )
+        deviations = X - cp.sum(shares @ X) / X.shape[1]
+        total = _folded(cp.sum(shares @ cp.multiply(deviations, deviations)))
+        return 1 / total if is_symbolic(total) else 1 / (float(total.value) or 1.0)
+
+
+class KernelSVM(KernelLearner):
+    """The support vector machine of scikit-learn's `SVC`. The `options` are those of `bl.SVM`."""
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        C: Any = 1.0,
+        *,
+        kernel: str = "rbf",
+        gamma: Any = "scale",
+        degree: int = 3,
+        coef0: float = 0.0,
+        standardise: Scaler | bool = False,
+        **options: Any,
+    ) -> None:
+        learner = SVM(X, y, C, **{"name": type(self).__name__} | options)
+        super().__init__(learner, standardise, kernel, gamma, degree, coef0)
+
+
+class KernelRidge(KernelLearner):
+    """scikit-learn's `KernelRidge`, by default with no intercept. The `options` are those of `bl.Ridge`."""
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        alpha: Any = 1.0,
+        *,
+        kernel: str = "rbf",
+        gamma: Any = "auto",
+        degree: int = 3,
+        coef0: float = 1.0,
+        standardise: Scaler | bool = False,
+        **options: Any,
+    ) -> None:
+        learner = Ridge(X, y, alpha, **{"name": type(self).__name__, "fit_intercept": False} | options)
+        super().__init__(learner, standardise, kernel, gamma, degree, coef0)
+
+
+def _folded(expression: cp.Expression) -> cp.Expression:
+    """Return the expression, or its value if nothing can change that."""
+    return expression if is_symbolic(expression) else cp.Constant(value_at(expression, {}))
