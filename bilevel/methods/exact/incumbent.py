@@ -65,18 +65,23 @@ class Incumbent(BestPoint):
             self.run.record(self.point, found.risk, found.effort, found.violation)
         return value
 
-    def improve(self, start: Point | None = None, *, strictly: bool = False) -> None:
+    def improve(
+        self, start: Point | None = None, *, strictly: bool = False, extra_seconds: float = 0.0
+    ) -> None:
         """Run the local method, where it applies, from `start` or else from the best point.
 
-        `strictly` admits no point that owes its value to the feasibility tolerance.
+        `strictly` admits no point that owes its value to the feasibility tolerance. `extra_seconds` are
+        added to the time limit.
         """
         first = {
             variable: (start or self.point or self.run.start)[variable] for variable in self.form.leaders
         }
         form = self.form.fixing({variable: first[variable] for variable in self.form.integers})
-        if self.run.expired or _LOCAL_METHOD.obstacle(form) is not None:
-            return
         run = replace(self.run.silent(first), solver=None)
+        if self.run.time_limit is not None:
+            run.time_limit = self.run.time_limit + extra_seconds - self.run.elapsed
+        if run.expired or _LOCAL_METHOD.obstacle(form) is not None:
+            return
         run.has_own_start = start is None or self.run.has_own_start
         local = Proposal(Status.NOT_FOUND)
         try:
@@ -119,7 +124,6 @@ class Incumbent(BestPoint):
         """Refit around the best point. Unlike any branching, this does not rest on the KKT conditions."""
         program, centre, rng = self.program, self.point or self.run.start, np.random.default_rng(0)
         slopes = {variable: rng.normal(size=variable.shape) for variable in self.form.leaders}
-        kept = self.point, self.value, self.is_local
         for step in _PROBES + _INTEGER_PROBES * bool(self.form.integers):
             if self.run.expired:
                 break
@@ -130,7 +134,6 @@ class Incumbent(BestPoint):
                 point[variable] = np.where(program.integer[place], np.rint(moved), moved)
             if (value := self.check(point, _STRICT)) + _UNDERCUT * (abs(value) + program.unit) < bound:
                 return True
-        self.point, self.value, self.is_local = kept
         return False
 
     def _consider(self, piece: Program, accurate: Array | None, rough: Array) -> None:

@@ -1,4 +1,4 @@
-"""Prove bounds on slacks and multipliers by linear programming.
+"""Prove bounds on slacks and multipliers by linear programs, whose answers are checked.
 
 Where constraints are degenerate the multipliers have no bound, but only one set of them is needed for each
 point. The bounds here hold for a set with the fewest nonzeros, and so they cut off no value of the user's
@@ -79,7 +79,7 @@ class _Search:
         lower, cost = -upper, np.zeros(len(upper))
         lower[self.sides], cost[self.sides] = 0.0, 1.0
         lower[column] = upper[column] = 1.0
-        direction = self.directions.minimise(cost, lower, upper)[1]
+        direction = self.directions.checked_vertex(cost, lower, upper)
         return [] if direction is None else self.sides[direction[self.sides] > 1e-12].tolist()
 
     def _in_conflict(self, vertex: Array) -> list[int]:

@@ -35,11 +35,15 @@ class BestPoint:
         """Keep the piece's accurate optimum near `z` if it is the best. Return it, if there is one."""
         accurate = polished(piece, z)
         if (accurate is None or piece.definitions) and descent_ray(piece, z) is not None:
-            base = polished(replace(piece, cost=0 * piece.cost), z)
-            if base is not None and (ray := descent_ray(piece, base)) is not None:
-                self.is_unbounded |= self._accepts_ray(piece, base, ray)
+            self.seek_ray(piece, piece, z)
         self._consider(piece, accurate, z)
         return accurate
+
+    def seek_ray(self, piece: Program, cone: Program, z: Array) -> None:
+        """Look for a point of the piece near `z`, with a ray in `cone` along which the cost has no floor."""
+        base = polished(replace(piece, cost=0 * piece.cost), z)
+        if base is not None and (ray := descent_ray(cone, base)) is not None:
+            self.is_unbounded |= self._accepts_ray(piece, base, ray)
 
     def exclusion(self, program: Program, z: Array) -> Array | None:
         """Return a row that is positive at `z`, and at most 0 at every point that could beat the best."""

@@ -19,7 +19,8 @@ from bilevel.solvers.tolerances import BACKWARD_ERROR, FIRST_ORDER_ACCURACY
 
 #: Trust regions for what must be linearised. The error left is the square of the last.
 _RADII = (1e-3, 3e-5, 1e-6)
-_MAX_DENSE = 1500
+#: The most columns for which a dense factorisation is quick.
+_MAX_DENSE = 500
 #: An interior-point solver ends about this near a row that binds with a multiplier of 0.
 _ACTIVE = 1e-5
 

@@ -12,6 +12,8 @@ _STATUS = highspy.HighsModelStatus
 #: A sum that is this small beside its terms counts as 0. A checked bound is thus exact for coefficients
 #: that differ from the given ones by this share at most, whatever their units.
 CANCELLATION = 1e-10
+#: Along a ray the cost must fall by this share of its terms, far more than that difference could cause.
+_DESCENT = 1e-7
 #: An entry that is this small beside the largest of a simplex solution is its rounding error.
 _NOISE = 1e-13
 
@@ -52,16 +54,19 @@ class Polyhedron:
             return self._solve(cost, lower, upper)
         return bound, vertex
 
+    def checked_vertex(self, cost: Array, lower: Array, upper: Array) -> Array | None:
+        """Return the solver's best vertex, if it meets every row to rounding error."""
+        if (vertex := self.minimise(cost, lower, upper)[1]) is None:
+            return None
+        vertex = _without_noise(vertex)
+        levels = self._rows @ vertex
+        levels[: self._equations] = np.abs(levels[: self._equations])
+        return vertex if np.all(levels <= CANCELLATION * (self._sizes.T @ np.abs(vertex))) else None
+
     def ray(self, cost: Array, lower: Array, upper: Array) -> Array | None:
         """Return a checked direction in which the cost falls and no row or bound is ever reached."""
-        ray = self.minimise(cost, -1.0 * np.isinf(lower), 1.0 * np.isinf(upper))[1]
-        if ray is None:
-            return None
-        ray = _without_noise(ray)
-        rises = self._rows @ ray
-        rises[: self._equations] = np.abs(rises[: self._equations])
-        stays = np.all(rises <= CANCELLATION * (self._sizes.T @ np.abs(ray)))
-        return ray if stays and cost @ ray < -1e3 * CANCELLATION * (np.abs(cost) @ np.abs(ray)) else None
+        ray = self.checked_vertex(cost, -1.0 * np.isinf(lower), 1.0 * np.isinf(upper))
+        return ray if ray is not None and cost @ ray < -_DESCENT * (np.abs(cost) @ np.abs(ray)) else None
 
     def _solve(self, cost: Array, lower: Array, upper: Array) -> tuple[float, Array | None]:
         self._highs.run()

@@ -8,7 +8,7 @@ the others. It has none of a large solver's presolving and cuts, so it shares no
 import heapq
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -171,6 +171,10 @@ class Tree:
         # A piece that is not convex has a new local optimum for each start, and each costs some solves.
         if is_new := visits == 1 or is_exact or (bool(program.nonconvex) and visits.bit_count() == 1):
             self._optima[key] = self.best.offer(piece, z)
+        if ray[program.integer].any() and not program.nonconvex:
+            # A rational ray has a multiple that is whole, so the integers may move along it (Meyer, 1974).
+            upper = np.where(program.integer, program.upper, piece.upper)
+            self.best.seek_ray(piece, replace(piece, lower=program.lower, upper=upper), z)
         if is_exact or not program.definitions:
             if (cut := self.best.exclusion(program, z)) is not None:
                 self._cut(Rows(cut[None]))

@@ -59,7 +59,7 @@ def test_under_auto_a_time_limit_leaves_no_worse_point_than_scp_finds(monkeypatc
 
     problem = hard_linear_problem(3, 8, 8)
     local = problem.solve("scp")
-    monkeypatch.setattr(search, "_FIRST_SHARE", 0.0)
+    monkeypatch.setattr(search, "_HEAD_START", 0.0)
     monkeypatch.setattr(search.Search, "_rescale", run_out)
     result = problem.solve(time_limit=1e3)
     assert result.method == "global"

@@ -112,6 +112,32 @@ def test_a_generator_withholds_capacity_hour_by_hour():
     assert (result.status, result.value, result.method) == ("optimal", pytest.approx(best), "global")
 
 
+def test_an_integer_leader_can_be_unbounded():
+    count, y = cp.Variable(integer=True), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(y), [y >= 0.3 * count, y >= 0], variables=[y])
+    assert bl.Problem(cp.Maximize(y), [follower]).solve("global").status == "unbounded"
+
+
+def test_a_loss_of_ones_own_gets_no_other_losses_bound():
+    """The logistic loss's bound on |w| would cut off the optimum."""
+
+    class OwnSquaredHinge(bl.losses.SquaredHinge):
+        pass
+
+    y, x = np.array([1.0, -1, 1, -1]), np.array([0.55, -0.45, 0.4, -0.35])
+    flip = cp.Variable((4, 1), boolean=True)
+    model = bl.Learner(
+        cp.multiply(x[:, None], 1 - 2 * flip),
+        y,
+        loss=OwnSquaredHinge(),
+        penalty=bl.penalties.L2(1.0),
+        fit_intercept=False,
+    )
+    result = bl.Problem(cp.Maximize(model.coef[0]), [model]).solve("global")
+    # With no flip every margin is below 1, so stationarity is w = 2 Σ |x| (1 - |x| w).
+    assert (result.status, result.value) == ("optimal", pytest.approx(2 * x @ y / (1 + 2 * x @ x)))
+
+
 def test_a_toll_with_no_way_round_is_unbounded():
     toll, flow = cp.Variable(nonneg=True), cp.Variable()
     drivers = bl.Argmin(cp.Minimize((1 + toll) * flow), [flow >= 2], variables=[flow])

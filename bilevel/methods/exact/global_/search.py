@@ -25,8 +25,9 @@ from bilevel.solvers.tolerances import BACKWARD_ERROR
 _FIRST_SOLVES = 1000
 #: The same for each independent block, which gets no other search of its own.
 _BLOCK_SOLVES = 2000
-#: Under "auto" they get at most this share of a time limit. The local method may then use all the rest.
-_FIRST_SHARE = 0.1
+#: Under "auto" with a time limit, the local method takes over after so many seconds. It then gets the whole
+#: limit, so the point is never worse than the one that it would find alone.
+_HEAD_START = 0.5
 #: Units are too coarse if no variable of a good point is this large. Squares then drown in tolerances.
 _COARSE = 1e-2
 _FIRST_FLOOR, _LAST_FLOOR = -1e3, -1e8
@@ -72,11 +73,11 @@ class Search:
         if run.has_own_start or best.has_learner:
             best.check(run.start)
         if run.is_automatic and run.time_limit is not None:
-            self._pause = _FIRST_SHARE * run.time_limit
+            self._pause = _HEAD_START
         self._grow_first_trees()
         was_paused, self._pause = self._is_late(), np.inf
         if not self._is_settled() and (run.is_automatic or best.point is None):
-            best.improve(run.start)
+            best.improve(run.start, extra_seconds=min(run.elapsed, _HEAD_START) * run.is_automatic)
         if self._rescale() or was_paused:
             self._grow_first_trees()
         program, tree = self.program, self.tree
