@@ -13,11 +13,6 @@ from bilevel.expressions.values import dense, value_at
 Batched = Callable[[Array], Array]
 
 
-def dense_jacobian(expression: cp.Expression, variables: Sequence[cp.Variable]) -> Array:
-    """Return the matrix of an affine expression in the flattened `variables`, by the fewer products."""
-    return AffineMap(expression).matrix(variables)
-
-
 def batched(node: cp.Expression, variables: Sequence[cp.Variable]) -> Batched:
     """Return the function from B flattened points, shape (B, p), to the values, shape (B, *node.shape)."""
     if not node.variables():

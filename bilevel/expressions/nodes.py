@@ -22,6 +22,8 @@ from bilevel.expressions.atoms import (
 from bilevel.expressions.values import dense
 
 STACKS = (Hstack, Vstack, Concatenate)
+#: Atoms that pick, repeat or rearrange the entries of their arguments.
+SELECTIONS = (index, special_index, cp.reshape, cp.transpose, Promote, broadcast_to, *STACKS)
 #: Atoms whose value is their argument's.
 TRANSPARENT = (Wrap, cp.conj, cp.real)
 #: Atoms that their arguments and shape determine.
@@ -53,6 +55,13 @@ def number(node: cp.Expression | None) -> float | None:
 def is_entry(node: cp.Expression) -> bool:
     """Whether `node` picks one entry of its argument."""
     return isinstance(node, index) and node.size == 1
+
+
+def is_relabelling(node: cp.Expression) -> bool:
+    """Whether `node` is its argument, a vector or a scalar, in another shape or orientation."""
+    if not isinstance(node, cp.reshape | cp.transpose | broadcast_to):
+        return False
+    return all(max(e.shape, default=1) == node.size == e.size for e in (node, node.args[0]))
 
 
 def is_euclidean(node: Any) -> bool:

@@ -101,9 +101,12 @@ def _with_bound(form: Form, run: Run, claim: Proposal, found: Evaluation | None)
         return claim
     known = claim.certificate if isinstance(claim.certificate, Certificate) else None
     try:
+        proved = form.with_learners if form.shares_proofs else form
         best = best_certificate(
-            form,
-            found,
+            proved,
+            found
+            if found is None or proved is form
+            else evaluate(proved, found.solution, run.feasibility_tolerance),
             prove=run.prove,
             known=known,
             seconds=run.seconds_left,
@@ -127,7 +130,7 @@ def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> t
     tolerance, value = run.feasibility_tolerance, form.sense * found.value
     if (worst := worst_tie(form, found, tolerance)) is None:
         return found, claim
-    has_learner, has_failed = any(f.training_rows for f in form.followers), worst.failed_goal is not None
+    has_learner, has_failed = bool(form.written_learners), worst.failed_goal is not None
     allowances = [_TIE_ALLOWANCE * abs(value)] if has_learner or has_failed else []
     if claim.bound is not None and relative_gap(value, claim.bound, claim.resolution) <= run.gap_tolerance:
         # Only an attack on a learner that would fail is worth the loss of a proof.

@@ -12,8 +12,10 @@ from bilevel.arrays import Array, Point, accumulate
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.penalties import Penalty, read_penalty
 from bilevel.expressions.regions import Ball, Box, attribute_box, integer_mask, read_ball, read_box
+from bilevel.expressions.rewriting import substitute
 from bilevel.expressions.terms import Term, split_terms
 from bilevel.expressions.values import value_at
+from bilevel.followers.argmin import WrittenLearner, as_argmin
 from bilevel.followers.base import Follower, Response
 
 #: Only this share of a value counts as its size: the rest may be an offset, as with Unix times.
@@ -76,6 +78,31 @@ class Form:
     def fixing(self, values: Mapping[cp.Variable, Array]) -> "Form":
         """Return the problem with some leader variables held at `values`."""
         return replace(self, narrowed={**self.narrowed, **{v: Box(x, x) for v, x in values.items()}})
+
+    @cached_property
+    def written_learners(self) -> dict[Follower, WrittenLearner]:
+        """What each `Argmin` that is a learner was read as. One that feeds another follower is left out."""
+        feeding = {variable.id for follower in self.followers for variable in follower.inputs}
+        argmins = (
+            f for f in map(as_argmin, self.followers) if f and feeding.isdisjoint(v.id for v in f.variables)
+        )
+        return {argmin: written for argmin in argmins if (written := argmin.written_learner()) is not None}
+
+    @cached_property
+    def with_learners(self) -> "Form":
+        """The problem with `written_learners` in the place of their followers; itself if there are none."""
+        if not (written := self.written_learners):
+            return self
+        meanings = {v: meaning for item in written.values() for v, meaning in item.meanings.items()}
+        objective, *goals = (substitute(node, meanings) for node in (self.objective, *self.goals))
+        followers = tuple(written[f].learner if f in written else f for f in self.followers)
+        return replace(self, followers=followers, objective=objective, goals=tuple(goals))
+
+    @cached_property
+    def shares_proofs(self) -> bool:
+        """Whether a bound or an infeasibility that is proved of `with_learners` holds for this problem."""
+        uses = (self.objective, *self.goals)
+        return all(item.shares_proofs(uses, self.limits) for item in self.written_learners.values())
 
     @cached_property
     def model_variables(self) -> tuple[cp.Variable, ...]:

@@ -23,14 +23,25 @@ def rolled(total: cp.AddExpression) -> cp.Expression:
     """Return the scalar sum, with each long run of like terms as one term."""
     if total.shape != () or len(total.args) < _FEWEST_TERMS:
         return total
-    groups: dict[Hashable, list[cp.Expression]] = defaultdict(list)
-    for term in total.args:
-        groups[_pattern(term)].append(term)
-    terms = []
-    for group in groups.values():
-        vector = _stacked(group) if len(group) >= _FEWEST_TERMS else None
-        terms += group if vector is None else [cp.sum(vector)]
+    runs = _runs(total.args, _FEWEST_TERMS)
+    terms = [cp.sum(run) if run.shape else run for run in runs]
     return cp.AddExpression(terms) if len(terms) < len(total.args) else total
+
+
+def stacked(nodes: Sequence[cp.Expression]) -> list[cp.Expression]:
+    """Return the expressions, with each run of like scalars as one vector."""
+    return [*(node for node in nodes if node.shape), *_runs([node for node in nodes if not node.shape], 2)]
+
+
+def _runs(scalars: Sequence[cp.Expression], fewest: int) -> list[cp.Expression]:
+    groups: dict[Hashable, list[cp.Expression]] = defaultdict(list)
+    for scalar in scalars:
+        groups[_pattern(scalar)].append(scalar)
+    runs = []
+    for group in groups.values():
+        vector = _as_rows(group) if len(group) >= fewest else None
+        runs += group if vector is None else [vector]
+    return runs
 
 
 def _pattern(node: Any) -> Hashable:
@@ -52,7 +63,7 @@ def _setting(item: Any) -> Hashable:
     return ("parameter", id(item)) if item.parameters() else number(item)
 
 
-def _stacked(nodes: Sequence[Any]) -> cp.Expression | None:
+def _as_rows(nodes: Sequence[Any]) -> cp.Expression | None:
     """Return scalars or vectors of one pattern as the rows of one expression; None if there is no rule."""
     first, shape = nodes[0], (len(nodes), *nodes[0].shape)
     if not first.variables() and not first.parameters():
@@ -68,10 +79,10 @@ def _stacked(nodes: Sequence[Any]) -> cp.Expression | None:
         return shaped(shaped(source, (source.size,))[taken.ravel()], shape)
     columns = list(zip(*(node.args for node in nodes), strict=True))
     if isinstance(first, _ENTRYWISE) and all(arg.shape == first.shape for arg in first.args):
-        args = [_stacked(column) for column in columns]
+        args = [_as_rows(column) for column in columns]
         return None if any(arg is None for arg in args) else first.copy(args)
     if type(first) is cp.MulExpression and all(arg.ndim == 1 for arg in first.args):
         for rows, (shared, *others) in (columns, columns[::-1]):
-            if all(other is shared for other in others) and (matrix := _stacked(rows)) is not None:
+            if all(other is shared for other in others) and (matrix := _as_rows(rows)) is not None:
                 return matrix @ shared
     return None

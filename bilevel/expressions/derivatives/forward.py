@@ -13,19 +13,14 @@ from bilevel.expressions.atoms import (
     DivExpression,
     Elementwise,
     NegExpression,
-    Promote,
-    broadcast_to,
     diag_mat,
     diag_vec,
-    index,
-    special_index,
 )
 from bilevel.expressions.derivatives.reverse import rule_for
-from bilevel.expressions.nodes import STACKS, TRANSPARENT, sources
+from bilevel.expressions.nodes import SELECTIONS, TRANSPARENT, sources
 from bilevel.expressions.values import Trace, dense
 
-_SELECTIONS = (index, special_index, cp.reshape, cp.transpose, Promote, broadcast_to)
-_SELECTIONS += (diag_mat, diag_vec, cp.upper_tri, *STACKS)  # type: ignore[assignment]
+_SELECTIONS = (*SELECTIONS, diag_mat, diag_vec, cp.upper_tri)
 
 #: Up to this many columns, dense arithmetic beats the overhead of sparse matrices.
 _DENSE_COLUMNS = 64

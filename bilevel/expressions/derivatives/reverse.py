@@ -202,6 +202,9 @@ _RULES: dict[type, Rule] = {
     cp.Power: _power,
     cp.norm1: lambda node, trace, seed, k: _spread(node, seed) * np.sign(_arg(node, trace)),
     cp.abs: lambda node, trace, seed, k: seed * np.sign(_arg(node, trace)),
+    cp.HuberAtom: lambda node, trace, seed, k: (
+        2 * seed * np.clip(_arg(node, trace), -trace.value(node.M), trace.value(node.M))
+    ),
     cp.exp: lambda node, trace, seed, k: seed * trace.value(node),
     cp.logistic: lambda node, trace, seed, k: seed * expit(_arg(node, trace)),
     cp.log_sum_exp: lambda node, trace, seed, k: (

@@ -1,21 +1,24 @@
 """Any continuous convex problem as a follower."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, flatten
-from bilevel.errors import DataError, ModelError, NoResponseError
+from bilevel.errors import DataError, ModelError, NoResponseError, SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.inputs import check_constants, check_nesting, read_values
 from bilevel.expressions.printing import Printer
 from bilevel.expressions.regions import attribute_box
+from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.expressions.values import Trace, current_values, dense, value_at
 from bilevel.followers.argmin.conditions import kkt_system
 from bilevel.followers.argmin.convexity import ConvexForm
 from bilevel.followers.argmin.program import Program
+from bilevel.followers.argmin.recognition import WrittenLearner, WrittenResponse, read_learner
 from bilevel.followers.argmin.response import ArgminResponse
 from bilevel.followers.argmin.solution_set import SolutionSet
 from bilevel.followers.argmin.solving import solve_program
@@ -99,6 +102,10 @@ class Argmin(Follower):
         )
         self._duals: dict[cp.Variable, None] = {}
         self._system: KKTSystem | None = None
+        self._parameters = list(
+            {p.id: p for e in (objective, *self.constraints) for p in e.parameters()}.values()
+        )
+        self._read: tuple[list[Array], WrittenLearner | None] | None = None
         if self.program.cones.has_kinks:
             self.smoothing_schedule = (1e-1, 1e-2, 1e-3, 1e-4)
 
@@ -114,12 +121,19 @@ class Argmin(Follower):
         return self._inputs
 
     @property
-    def has_curved_conditions(self) -> bool:
-        return not (self.program.is_qp and self.program.cones.is_polyhedral)
-
-    @property
     def symbol_names(self) -> Collection[str]:
         return self.program.names
+
+    def written_learner(self) -> WrittenLearner | None:
+        """Return the learner that this is, with parameters at their values, unless the leader uses a dual."""
+        values = [dense(value_at(parameter, {})) for parameter in self._parameters]
+        if self._read is None or not all(map(np.array_equal, values, self._read[0])):
+            cost, *rules = map(freeze_parameters, (self.cost, *self.convex.constraints.values()))
+            self._read = (
+                [value.copy() for value in values],
+                read_learner(cost, rules, self.decisions, self.name),
+            )
+        return None if self._duals else self._read[1]
 
     def dual(self, constraint: cp.Constraint) -> Any:
         """Return the multiplier of one of the follower's constraints, as a variable that the leader may use.
@@ -154,7 +168,8 @@ class Argmin(Follower):
                     f"The point puts {variable.name()} outside its own sign or bounds. Keep within them."
                 )
         self.validate_limits([variable == value for variable, value in given.items()])
-        found = self.respond(given).point
+        response: Any = self._solved(given) if self.constraints else self.respond(given)
+        found = response.point | response.values
         duals = {
             block.source: [found[m] for m in block.multipliers]
             if isinstance(block.source, cp.SOC)
@@ -167,16 +182,22 @@ class Argmin(Follower):
 
     def respond(
         self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
-    ) -> ArgminResponse:
+    ) -> Response:
         """See `Follower.respond`. Smoothing relaxes λ·s = 0 to λ·s = μ, as a logarithmic barrier does."""
+        inputs = {variable: dense(point[variable]) for variable in self.inputs}
+        if not self.convex.is_convex_at(inputs):
+            raise NoResponseError(f"The follower {self.name} is not convex at this leader point.")
+        if not smoothing and (written := self.written_learner()) is not None:
+            # Ties, and verdicts that there is no solution, are left to the problem as it was written.
+            with suppress(NoResponseError, SolverError):
+                if (fit := WrittenResponse(written, inputs, warm)).is_only_solution():
+                    return fit
         return self._solved(point, warm, smoothing)
 
     def _solved(
         self, point: Mapping[cp.Variable, Array], warm: Response | None = None, smoothing: float = 0.0
     ) -> ArgminResponse:
         inputs = {variable: dense(point[variable]) for variable in self.inputs}
-        if not self.convex.is_convex_at(inputs):
-            raise NoResponseError(f"The follower {self.name} is not convex at this leader point.")
         known = warm.iterate if isinstance(warm, ArgminResponse) else None
         try:
             with np.errstate(all="ignore"):
@@ -215,7 +236,7 @@ class Argmin(Follower):
             point = self.program.epigraphs.completed(point)
         if all(variable in point for variable in (*self.decisions, *self.program.multipliers)):
             return point
-        fresh = self.respond(point)
+        fresh = self._solved(point)
         if self._duals and all(variable in point for variable in self._duals):
             # The other multipliers must go with the ones that the leader chose.
             with np.errstate(all="ignore"):
@@ -226,6 +247,11 @@ class Argmin(Follower):
         if not all(variable in point for variable in self.decisions):
             return None
         decisions = {variable: dense(point[variable]) for variable in self.decisions}
+        if isinstance(fresh, WrittenResponse):
+            is_near = np.all(
+                np.abs(flatten(decisions, self.decisions) - fresh.theta) <= tolerance * fresh.scale()
+            )
+            return fresh.values if is_near else None
         duals = {variable: dense(point[variable]) for variable in self._duals if variable in point}
         with np.errstate(all="ignore"):
             solutions = SolutionSet(fresh, tolerance)
@@ -239,6 +265,8 @@ class Argmin(Follower):
             return accepted | duals if is_optimal else None
 
     def optimal_set(self, point: Mapping[cp.Variable, Array], fresh: Any) -> list[cp.Constraint] | None:
+        if isinstance(fresh, WrittenResponse):
+            return None
         with np.errstate(all="ignore"):
             solutions = SolutionSet(fresh, _TIE)
             return None if solutions.has_one_decision and solutions.has_one_dual else solutions.constraints()
@@ -277,6 +305,13 @@ class Argmin(Follower):
         return not program.cones.has_kinks and all(
             e.is_affine() for e in (*program.gradient, *program.slacks)
         )
+
+    def unattacked(self, known: Mapping[cp.Variable, Array], rng: np.random.Generator) -> Point:
+        return {} if (written := self.written_learner()) is None else written.learner.unattacked(known, rng)
+
+    def notes(self) -> list[str]:
+        written = self.written_learner()
+        return [] if written is None else [f"{self.name} is read as {written.describe()}."]
 
     def validate_limits(self, limits: Sequence[cp.Constraint]) -> None:
         self.convex.require_signs(limits)

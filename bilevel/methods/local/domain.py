@@ -20,6 +20,7 @@ from bilevel.expressions.values import current_values, value_at
 from bilevel.followers.argmin import Argmin, as_argmin
 from bilevel.followers.argmin.attributes import box_constraints
 from bilevel.methods.base import Method, Proposal, Run
+from bilevel.methods.handwritten import leader_part
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region
@@ -60,8 +61,8 @@ def inside_domains(method: Method) -> Method:
             proposal = method.solve(wider, run, options)
         finally:
             run.start = given
-            run.best, run.latest = _only(form, run.best), _only(form, run.latest)
-        return replace(proposal, point=_only(form, proposal.point))
+            run.best, run.latest = leader_part(form, run.best), leader_part(form, run.latest)
+        return replace(proposal, point=leader_part(form, proposal.point))
 
     return replace(method, solve=search, obstacle=obstacle)
 
@@ -106,10 +107,6 @@ def _edges(form: Form) -> list[cp.Expression]:
     ]
     ids = {variable.id for variable in (*form.leaders, *form.model_variables)}
     return [edge for root in roots for edge in domain_edges(root, ids)]
-
-
-def _only(form: Form, point: Point | None) -> Point | None:
-    return point and {variable: point[variable] for variable in form.leaders}
 
 
 def _domain(form: Form, follower: Argmin, start: Point) -> list[cp.Constraint]:

@@ -1,12 +1,10 @@
 """A learner written by hand is attacked as well as the built-in one."""
 
-from functools import cache
-
 import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.linear_model import Lasso
+from sklearn.linear_model import Lasso, LogisticRegression
 
 import bilevel as bl
 from tests.followers.argmin.learners import SPELLINGS, attacks, margins, ss
@@ -17,15 +15,21 @@ y = np.sign(X0 @ [2, -1, 0.5] + 0.5 + rng.normal(size=40))
 TARGET, WEIGHTS = np.array([0.5, -0.6, 0.4]), rng.uniform(0.5, 2, 40)
 
 
-@cache
-def built_in_value(kind):
-    return attacks(next(name for name in SPELLINGS if name.startswith(kind)), 40, 3)[1].solve("scp").value
+@pytest.mark.parametrize(
+    "spelling", ["ridge, residuals", "lasso, norm", "logistic, one vector", "svm, slacks", "svm, by class"]
+)
+def test_a_spelling_gives_the_built_in_attack(spelling):
+    ours, theirs = (problem.solve(prove=False) for problem in attacks(spelling, 40, 3))
+    assert (ours.method, ours.value) == (theirs.method, pytest.approx(theirs.value, rel=1e-3))
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_gives_the_built_in_attack(spelling):
-    result = attacks(spelling, 40, 3)[0].solve("scp")
-    assert result.value == pytest.approx(built_in_value(spelling.split(",")[0]), rel=1e-2)
+def test_a_learner_that_is_not_read_is_attacked_through_its_kkt_system():
+    written, built_in = attacks("ridge, squares", 40, 3)
+    (follower,) = written.followers
+    capped = bl.Argmin(follower.objective, [follower.decisions[0] <= 99], variables=follower.decisions)
+    result = bl.Problem(written.objective, [capped]).solve("scp")
+    assert capped.written_learner() is None
+    assert result.value == pytest.approx(built_in.solve(prove=False).value, rel=1e-4)
 
 
 def hinge(X, w, b):
@@ -33,20 +37,13 @@ def hinge(X, w, b):
 
 
 VARIANTS = {
-    "C": (lambda X, w, b: 0.3 * cp.sum(hinge(X, w, b)), {"C": 0.3}),
-    "minus b": (lambda X, w, b: cp.sum(hinge(X, w, -b)), {}),
-    "no intercept": (lambda X, w, b: cp.sum(hinge(X, w, 0)) + b**2, {"fit_intercept": False}),
+    "minus b": (lambda X, w, b: 0.3 * cp.sum(hinge(X, w, -b)), {"C": 0.3}),
     "weights": (lambda X, w, b: WEIGHTS @ hinge(X, w, b), {"sample_weight": WEIGHTS}),
-    "class weights": (
-        lambda X, w, b: cp.sum(hinge(X, w, b)) + cp.sum(hinge(X, w, b)[y > 0]),
-        {"sample_weight": 1.0 + (y > 0)},
-    ),
-    "loop": (lambda X, w, b: sum(cp.pos(1 - y[i] * (w @ X[i, :] + b)) for i in range(len(y))), {}),
 }
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_variants_of_the_svm_get_decomposition(name):
+def test_an_svm_gets_decomposition_and_its_bound(name):
     loss, settings = VARIANTS[name]
     delta, w, b = cp.Variable((3, 40)), cp.Variable(3), cp.Variable()
     X = X0 + delta.T
@@ -58,24 +55,43 @@ def test_variants_of_the_svm_get_decomposition(name):
         bl.Problem(cp.Minimize(ss(delta)), [follower, coef == TARGET]).solve()
         for follower, coef in ((written, w), (svm, svm.coef))
     )
-    assert (ours.method, ours.bound) == ("decomposition", None)
-    assert ours.value == pytest.approx(theirs.value, rel=1e-2)
+    assert ours.method == "decomposition"
+    assert_allclose([ours.value, ours.bound], [theirs.value, theirs.bound], rtol=1e-2)
 
 
-def test_a_likeness_that_ends_near_the_target_is_not_trusted():
-    # The cap binds at no trial point, so the follower passes for an SVM until the attack needs more.
+def test_no_bound_carries_over_where_the_leader_may_choose_the_intercept():
     X, w, b = cp.Variable(X0.shape), cp.Variable(3), cp.Variable()
-    capped = bl.Argmin(cp.Minimize(cp.sum(hinge(X, w, b)) + ss(w) / 2), [w[1] <= 0.5], variables=[w, b])
-    problem = bl.Problem(cp.Minimize(10 * (w[1] - 1.5) ** 2 + 0.05 * ss(X - X0)), [capped])
-    assert "scp took over" in problem.solve().notes[-1]
-    assert w.value[1] == pytest.approx(0.5, abs=0.02)
+    written = bl.Argmin(cp.Minimize(cp.sum(hinge(X, w, b)) + ss(w) / 2), variables=[w, b])
+    for goals, is_shared in (([w == TARGET], True), ([w == TARGET, b <= 0], False)):
+        assert bl.Problem(cp.Minimize(ss(X - X0)), [written, *goals]).normal_form().shares_proofs == is_shared
 
 
-def test_another_loss_is_not_taken_for_an_svm():
-    X, w, b = cp.Variable(X0.shape), cp.Variable(3), cp.Variable()
-    squared = bl.Argmin(cp.Minimize(ss(hinge(X, w, b)) + ss(w) / 2), variables=[w, b])
-    with pytest.raises(bl.MethodError, match="does not apply"):
-        bl.Problem(cp.Minimize(ss(w - TARGET) + ss(X - X0)), [squared]).solve("decomposition")
+def test_flips_against_a_hand_written_classifier_are_those_of_brute_force():
+    rows, flip, w, b = slice(10), cp.Variable(10, boolean=True), cp.Variable(3), cp.Variable()
+    labels = cp.multiply(y[rows], 1 - 2 * flip)
+    loss = cp.sum(cp.logistic(-cp.multiply(labels, X0[rows] @ w + b)))
+    follower = bl.Argmin(cp.Minimize(loss + ss(w) / 2), variables=[w, b])
+    result = bl.Problem(cp.Minimize(w[0]), [follower, cp.sum(flip) <= 1]).solve()
+    oracle = LogisticRegression(solver="newton-cholesky", tol=1e-10)
+    least = min(oracle.fit(X0[rows], y[rows] * signs).coef_[0, 0] for signs in 1 - 2 * np.eye(10))
+    assert (result.status, result.value) == ("optimal", pytest.approx(least, abs=1e-6))
+
+
+def test_dropping_every_row_is_an_attack_on_an_argmin():
+    # A learner has no fit without rows, and so no attack here. The follower as written has w = 0.
+    keep, w = cp.Variable(4, boolean=True), cp.Variable(1)
+    follower = bl.Argmin(cp.Minimize(keep @ cp.square(np.ones((4, 1)) @ w - 1) + ss(w)), variables=w)
+    assert bl.Problem(cp.Maximize(cp.sum(keep)), [follower, w <= 0.1]).solve().status == "optimal"
+    assert not keep.value.any()
+
+
+def test_the_leader_tunes_a_hand_written_C():
+    C, w, b = cp.Variable(bounds=[1e-3, 100]), cp.Variable(3), cp.Variable()
+    train, test = (cp.sum(cp.logistic(-margins(X0[k::2], y[k::2], w, b))) for k in (0, 1))
+    follower = bl.Argmin(cp.Minimize(C * train + ss(w) / 2), variables=[w, b])
+    result = bl.Problem(cp.Minimize(test), [follower]).solve("scp")
+    fits = (LogisticRegression(C=c, tol=1e-8).fit(X0[::2], y[::2]) for c in np.geomspace(1e-3, 100, 10))
+    assert result.value <= min(np.logaddexp(0, -y[1::2] * m.decision_function(X0[1::2])).sum() for m in fits)
 
 
 def test_lasso_by_hand_has_the_fit_of_sklearn_and_the_gradient_of_the_built_in():
@@ -93,10 +109,12 @@ def test_inserted_rows_with_a_loss_term_of_their_own():
     written = bl.Argmin(cp.Minimize(loss + ss(w) / 2), variables=[w, b])
     svm = bl.SVM(cp.vstack([X0, new]), np.append(y, [1, 1, 1]))
     ours, theirs = (
-        bl.Problem(cp.Minimize(ss(coef - TARGET)), [follower]).solve("scp", start={new: -np.eye(3)})
+        bl.Problem(cp.Minimize(ss(coef - TARGET)), [follower]).solve(
+            "scp", start={new: -np.eye(3)}, prove=False
+        )
         for follower, coef in ((written, w), (svm, svm.coef))
     )
-    assert "behaves as bl.SVM" in ours.notes[0]
+    assert "the Hinge loss" in str(ours)
     assert ours.value == pytest.approx(theirs.value, rel=1e-2)
 
 

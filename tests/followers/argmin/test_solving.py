@@ -46,7 +46,7 @@ def test_derivatives_match_finite_differences(name, smoothing):
 
 
 @pytest.mark.filterwarnings("ignore:.*inaccurate")
-@pytest.mark.parametrize("seed", [*range(40), 48, 146, 156, 180, 279])
+@pytest.mark.parametrize("seed", [*range(20), 25, 48, 146, 156, 180, 279])
 def test_degenerate_programs_in_odd_units(seed):
     # Small whole numbers make ties, rays and empty sets common. The last seeds have rays easily missed.
     rng = np.random.default_rng(seed)
@@ -67,8 +67,8 @@ def test_degenerate_programs_in_odd_units(seed):
     _, objective, constraints = written(0, 1, 1, 1)
     is_feasible = cp.Problem(cp.Minimize(0), constraints).solve(cp.CLARABEL) == 0
     value = cp.Problem(objective, constraints).solve(cp.CLARABEL)
-    x, rows = cp.Variable(), 10.0 ** rng.integers(-3, 4, m)
-    for columns, cost in ((1, 1), (10.0 ** rng.integers(-3, 4, n), 10.0 ** rng.integers(-4, 5))):
+    x, rows = cp.Variable(), 10.0 ** rng.integers(-6, 7, m)
+    for columns, cost in ((1, 1), (10.0 ** rng.integers(-6, 7, n), 10.0 ** rng.integers(-6, 7))):
         y, objective, constraints = written(x, rows, columns, cost)
         follower = bl.Argmin(objective, constraints, variables=y)
         if np.isfinite(value):

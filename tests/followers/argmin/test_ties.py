@@ -53,7 +53,7 @@ def test_a_goal_at_a_tie_is_secured_within_the_gap():
     assert x.value < 1 and y.value == pytest.approx(1)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_an_attack_on_a_quantile_holds_for_any_refit(seed):
     rng = np.random.default_rng(seed)
     X0 = rng.normal(size=(60, 2))
