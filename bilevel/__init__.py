@@ -37,7 +37,7 @@ from bilevel.problem import Problem
 from bilevel.result import Evaluation, Result, Status
 from bilevel.saving import save_solution
 from bilevel.threats.insertion import search_labels
-from bilevel.threats.rows import at_most_rows
+from bilevel.threats.rows import at_most_rows, label_flips
 from bilevel.threats.suspects import suspects
 from bilevel.threats.tradeoff import tradeoff
 
@@ -72,6 +72,7 @@ __all__ = [
     "check_bound",
     "datasets",
     "from_sklearn",
+    "label_flips",
     "losses",
     "penalties",
     "save_solution",

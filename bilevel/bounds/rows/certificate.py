@@ -6,7 +6,7 @@ from typing import Any
 from bilevel.bounds.base import Certificate
 from bilevel.bounds.rows.floors import Floors, floors
 from bilevel.bounds.rows.statement import RowProblem
-from bilevel.errors import DataError
+from bilevel.errors import DataError, InputError
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.labels import encode, find_classes
 
@@ -24,6 +24,8 @@ def as_certificate(problem: RowProblem, found: Floors, sense: int = 1) -> Certif
 def check(certificate: Certificate, X: Any, y: Any) -> float:
     """Return the bound for the problem that the certificate states."""
     problem, X = RowProblem(**certificate.data), as_array(X, "X", 2)
+    if not problem.is_well_formed:
+        raise InputError("The arrays in this certificate do not fit together. Use one that a solve returned.")
     classes = find_classes(y) if problem.loss == "logistic" else None
     if classes is not None and len(classes) != 2:
         raise DataError(

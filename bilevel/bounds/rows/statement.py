@@ -88,6 +88,25 @@ class RowProblem:
         return units
 
     @property
+    def is_well_formed(self) -> bool:
+        """Whether the shapes agree, the numbers are finite and the indices are in range."""
+        n, entries = len(self.weights), (self.units, self.rows, self.label_steps, self.weight_steps)
+        point = (
+            np.zeros(self.goals.shape[1] - 1) if self.loss != "logistic" else np.asarray(self.point, float)
+        )
+        numbers = (self.weights, *entries, self.goals, self.risks, point, self.ridge, self.pairs)
+        return bool(
+            all(np.isfinite(part).all() for part in numbers)
+            and len({part.shape for part in entries}) == 1
+            and self.goals.shape[1:] == self.risks.shape[1:] == (point.size + 1,)
+            and np.all((self.rows >= 0) & (self.rows < n) & (self.units >= 0) & (self.units < self.count))
+            and (np.diff(self.units) >= 0).all()
+            and 0 <= self.depth <= self.count
+            and self.pairs >= 0
+            and (self.multiples is None or len(self.multiples) > self.depth)
+        )
+
+    @property
     def is_covered(self) -> bool:
         """Whether the bounds' assumptions hold."""
         # A drop hides whatever else was done to its row, so both together are no better than the drop.
@@ -103,7 +122,6 @@ class RowProblem:
             is_additive
             and is_convex
             and is_known
-            and (np.diff(self.units) >= 0).all()
             and (self.multiples is None or self.only_drops)
             and (not len(self.effect_codes) or (self.only_drops and is_linear))
         )

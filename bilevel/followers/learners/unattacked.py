@@ -28,7 +28,9 @@ def suggest_start(
     for variable in (v for v in weights.variables if v not in known):
         # `keep` and `w * keep` start at 1; `w * (1 - drop)` and `w + delta` are whole at 0 already.
         is_missing = _value(weights, {**known, **point}) <= 0
-        point[variable] = np.sign(weights.map.pull(1.0 * is_missing)[variable]) + 0.0
+        fills, takes = (weights.map.pull(1.0 * rows)[variable] for rows in (is_missing, ~is_missing))
+        # To move weight from a row to its copy is an attack already.
+        point[variable] = np.sign(fills) * (fills * takes >= 0) + 0.0
     donors = None
     for source in (y, X):
         for variable in (v for v in source.variables if v not in known and v not in point):

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from bilevel.arrays import Array
-from bilevel.expressions.values import dense
 from bilevel.followers.learners import Learner, Solution, as_learner
+from bilevel.followers.learners.data import densified
 from bilevel.followers.learners.influence import Influence, RowChanges
 from bilevel.followers.learners.response import ModelResponse
 from bilevel.modelling.form import Form
@@ -70,7 +70,7 @@ class SwitchedRows:
     @cached_property
     def X(self) -> Array:
         """The features."""
-        return dense(self.base.data.X)
+        return densified(self.base.data.X)
 
     @cached_property
     def influence(self) -> Influence:

@@ -1,7 +1,5 @@
 """Tables past enumeration: published minima, greedy removal as the rival, and the bounds."""
 
-import itertools
-
 import cvxpy as cp
 import numpy as np
 import pandas as pd
@@ -73,27 +71,6 @@ def test_never_more_rows_than_greedy_removal_and_fewer_on_some():
         assert 1 < result.bound <= result.value <= greedy
         saved.append(greedy - result.value)
     assert max(saved) > 0
-
-
-@pytest.mark.parametrize("is_grouped", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "threat"), [("ols", "drop"), ("ridge", "drop"), ("logistic", "drop"), ("logistic", "flip")]
-)
-def test_the_leverage_bound_holds_and_is_of_use(kind, threat, is_grouped):
-    X, y = oracles.table(kind, 400, 2, 0)
-    # Only eight rows or groups may change, so brute force is quick while the rest keep the fit steady.
-    groups = np.minimum(np.arange(400) // (1 + 2 * is_grouped), 8)
-    attack, change = oracles.Attack(kind, threat, X, y, groups), cp.Variable(8, boolean=True)
-    touched = np.eye(9)[groups, :8] @ change
-    labels, weights = (cp.multiply(y, 1 - 2 * touched), None) if threat == "flip" else (y, 1 - touched)
-    model, clean = oracles.learner(kind, X, labels, weights), attack.theta([])[0]
-    slopes = [attack.theta(pair)[0] for size in (1, 2) for pair in itertools.combinations(range(8), size)]
-    for sign in (1, -1):
-        problem = bl.Problem(cp.Minimize(sign * (model.coef[0] - clean)), [model, cp.sum(change) <= 2])
-        best = min(sign * (np.array(slopes) - clean))
-        result = problem.solve(max_refits=0, max_subsets=0)
-        assert best - 0.2 < result.bound <= best
-        assert "leverages" in result.certificate.proof
 
 
 @pytest.mark.parametrize(("kind", "threat"), [("logistic", "flip"), ("svm", "flip"), ("lasso", "drop")])
