@@ -79,12 +79,14 @@ NESTINGS = [
 @pytest.mark.parametrize("wrap", NESTINGS)
 def test_nested_defences_protect_a_scikit_learn_model(wrap):
     model = linear_model.SGDClassifier(
-        "log_loss", learning_rate="constant", eta0=0.1, max_iter=5, tol=None, random_state=0
+        "log_loss", learning_rate="constant", eta0=0.02, max_iter=20, tol=None, random_state=0
     )
     attack = Attack(bl.online.flipped_labels(TRAIN, confuse=(6, 7), mixed_labels=False), 0, 8, 0.3)
-    trace = simulate(wrap(model.fit(*TRAIN)), stream(8), test=TEST, attacks=attack)
+    models = {"plain": model.fit(*TRAIN), "model": wrap(model)}
+    trace = simulate(models, stream(8), test=TEST, attacks=attack)
     assert trace.poison_rejected["model"][-1] > 0.6 * trace.poison_seen[-1]
-    assert trace.error["model"][-1] < 0.1
+    plain, defended = (error[-1] - error[0] for error in trace.error.values())
+    assert defended < plain / 4
 
 
 @pytest.mark.parametrize("wrap", NESTINGS)
