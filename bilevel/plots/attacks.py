@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bilevel.errors import DataError
-from bilevel.plots.axes import literal, new_axes
+from bilevel.plots.axes import legend_below, literal, new_axes
 from bilevel.result import Evaluation, Result
 
 
@@ -84,5 +84,5 @@ def regression_lines(x: ArrayLike, before: ArrayLike, after: ArrayLike, ax: Any 
     for name, values, colour in (("original", old, "C0"), ("attacked", new, "C3")):
         line = np.polynomial.Polynomial.fit(x, values, 1)
         ax.plot(ends, line(ends), color=colour, label=f"{name}, slope {round(line.deriv()(0), 9) + 0.0:.3g}")
-    ax.legend(frameon=False)
+    legend_below(ax)
     return ax

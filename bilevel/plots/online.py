@@ -7,7 +7,7 @@ import numpy as np
 
 from bilevel.errors import InputError
 from bilevel.online import Poison, Trace
-from bilevel.plots.axes import literal, new_axes
+from bilevel.plots.axes import legend_below, literal, new_axes
 
 _LABELS = {
     "error": "test error",
@@ -54,7 +54,7 @@ def stream_curves(
         ax.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     elif curve == "weight":
         ax.set_ylim(0, 1)
-    ax.legend(frameon=False, fontsize="small")
+    legend_below(ax)
     return ax
 
 

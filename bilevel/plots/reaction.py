@@ -14,7 +14,7 @@ from bilevel.errors import InputError, MethodError, ModelError, NoResponseError
 from bilevel.expressions.regions import attribute_box, read_relation
 from bilevel.expressions.rewriting import sound_problem, substitute
 from bilevel.expressions.values import store_value, value_at
-from bilevel.followers.argmin import Argmin
+from bilevel.followers.argmin import Argmin, as_argmin
 from bilevel.modelling.form import Form
 from bilevel.plots.axes import new_axes
 from bilevel.problem import Problem
@@ -42,9 +42,9 @@ def reaction(
     default the limits frame the region and both optima. No variable's `.value` changes.
     """
     form = problem.normal_form()
-    follower = form.followers[0] if len(form.followers) == 1 else None
+    follower = as_argmin(form.followers[0]) if len(form.followers) == 1 else None
     sizes = [[variable.size for variable in group] for group in (form.leaders, form.model_variables)]
-    if not isinstance(follower, Argmin) or sizes != [[1], [1]]:
+    if follower is None or sizes != [[1], [1]]:
         raise ModelError(
             "The picture needs one scalar leader variable and one Argmin in one scalar variable. "
             f"This problem has {sum(sizes[0])} and {sum(sizes[1])} entries. Fix the others at numbers."
@@ -56,6 +56,8 @@ def reaction(
     shared = [*follower.constraints, *form.limits]
     optimum = _solved(Problem(problem.objective, problem.constraints), x, y)
     high_point = _solved(Problem(problem.objective, [*shared, *form.goals]), x, y)
+    if optimum and high_point and np.isclose(optimum.value, high_point.value, rtol=1e-6, atol=0):
+        high_point = high_point._replace(at=optimum.at)  # The relaxation may have other optima.
     marks = np.array([mark.at for mark in (optimum, high_point) if mark]).reshape(-1, 2)
     xlim = _frame(x, shared, marks[:, 0]) if xlim is None else xlim
     ylim = _frame(y, shared, marks[:, 1]) if ylim is None else ylim

@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="1. KKT conditions")
+app = marimo.App(width="medium", app_title="1. KKT conditions", css_file="course.css")
 
 with app.setup:
     import cvxpy as cp
@@ -19,7 +19,8 @@ def _():
 
     Given a point $x$, find the nearest point $y$ of a triangle:
 
-    $$\min_y \tfrac12 \|y - x\|^2 \quad \text{subject to} \quad y_1 + y_2 \le 2, \quad y \ge 0.$$
+    $$\begin{aligned} \min_y \quad & \tfrac12 \|y - x\|^2 \\
+    \text{subject to} \quad & y_1 + y_2 \le 2, \quad y \ge 0. \end{aligned}$$
 
     Give each constraint a price, its *multiplier*: $\lambda_1$ for the sum, and the vector $\lambda_2$ for
     the signs. The problem is convex and its constraints are linear, so $y$ solves it exactly when four
@@ -57,7 +58,7 @@ def _():
 def _():
     across = mo.ui.slider(-1.5, 3.5, step=0.1, value=3.0, label="$x_1$", show_value=True)
     up = mo.ui.slider(-1.5, 3.5, step=0.1, value=0.5, label="$x_2$", show_value=True)
-    mo.hstack([across, up], justify="start")
+    mo.hstack([across, up], justify="start", wrap=True)
     return across, up
 
 
@@ -72,7 +73,7 @@ def _(across, follower, signs, total, up, x, y):
 
 @app.cell(hide_code=True)
 def _(multipliers, nearest, point):
-    _figure, _ax = plt.subplots(figsize=(5, 5))
+    _figure, _ax = plt.subplots(figsize=(5, 5), layout="constrained")
     _ax.fill([0, 2, 0], [0, 0, 2], color="C0", alpha=0.2)
     _ax.add_patch(plt.Circle(point, np.linalg.norm(point - nearest), fill=False, color="0.6", linestyle=":"))
     _tail = nearest
@@ -82,7 +83,7 @@ def _(multipliers, nearest, point):
         _tail = _tail + _push
     _ax.plot(*point, "ko", label="$x$")
     _ax.plot(*nearest, "C0s", label="$y$")
-    _ax.set(xlim=(-2, 4), ylim=(-2, 4), aspect="equal")
+    _ax.set(xlim=(-2, 4), ylim=(-2, 4), aspect="equal", xlabel="$x_1$, $y_1$", ylabel="$x_2$, $y_2$")
     _ax.legend(frameon=False)
     _walls = zip(
         ["$y_1 + y_2 \\le 2$", "$y_1 \\ge 0$", "$y_2 \\ge 0$"],

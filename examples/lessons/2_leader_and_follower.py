@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="2. Leader and follower")
+app = marimo.App(width="medium", app_title="2. Leader and follower", css_file="course.css")
 
 with app.setup:
     import cvxpy as cp
@@ -18,7 +18,8 @@ def _():
     A *leader* chooses $x$. A *follower* sees it, and chooses $y$ to suit itself. The leader cares about
     both:
 
-    $$\min_{x \ge 0}\ x - w\,y \quad \text{subject to} \quad y \in \operatorname*{argmin}_{y' \ge 0}\ \{\, y' : (x, y') \in P \,\},$$
+    $$\begin{aligned} \min_{x \ge 0} \quad & x - w\,y \\
+    \text{s.t.} \quad & y \in \operatorname*{argmin}_{y' \ge 0}\ \{\, y' : (x, y') \in P \,\}, \end{aligned}$$
 
     where $P$ is a polygon. For $w > 0$ the leader wants $y$ high, and the follower always wants it low. In
     a training-set attack, $x$ is the data and $y$ is the model that is fitted to them.
@@ -42,7 +43,7 @@ def _(weight):
     problem = bl.Problem(cp.Minimize(x - weight.value * y), [follower])
     result = problem.solve()
     bl.plots.reaction(problem)
-    return problem, result, x
+    return problem, result, x, y
 
 
 @app.cell(hide_code=True)
@@ -60,15 +61,20 @@ def _():
 
 
 @app.cell
-def _(problem, result, x):
-    promised = bl.teaching.relaxation(problem).solve()
+def _(problem, result, x, y):
+    relaxed = bl.teaching.relaxation(problem)
+    promised = relaxed.solve(solver="HIGHS")
+    # Where the relaxation has several optima, play the one with the lowest y, which the follower likes best.
+    cp.Problem(cp.Minimize(y), [*relaxed.constraints, relaxed.objective.expr <= promised]).solve(
+        solver="HIGHS"
+    )
     obtained = problem.evaluate({x: x.value}).value
     mo.md(f"""
     | | leader's cost |
     |:--|:--|
-    | promised by the relaxation | {promised:.2f} |
-    | obtained by playing its $x$ | {obtained:.2f} |
-    | the true optimum ({result.status}) | {result.value:.2f} |
+    | promised by the relaxation | {promised:z.2f} |
+    | obtained by playing its $x$ | {obtained:z.2f} |
+    | the true optimum ({result.status}) | {result.value:z.2f} |
     """)
 
 
@@ -92,8 +98,9 @@ def _():
     **1.** For which $w$ is the relaxation exact?
 
     /// details | Solution
-    For $w \le 0.5$. Its optimum is then at $(2, 1)$ or $(1, 2)$, both on the reaction. Above 0.5 the corner
-    $(3, 6)$ costs $3 - 6w$, less than the $1 - 2w$ of $(1, 2)$, and the follower would never go there.
+    For $w \le 0.5$. It then has an optimum at $(2, 1)$ or $(1, 2)$, both on the reaction. At 0.5 the whole edge
+    from $(1, 2)$ to $(3, 6)$ ties. Above 0.5 the corner $(3, 6)$ costs $3 - 6w$, less than the $1 - 2w$ of
+    $(1, 2)$, and the follower would never go there.
     ///
 
     **2.** At which positive $w$ does the true optimum jump, and why does it not slide?
@@ -104,7 +111,7 @@ def _():
     ///
 
     **3.** With $w = 4$, add `y >= 5` to the follower's constraints. Then move it to the leader's. What
-    changes?
+    changes? To change the code, open this lesson with `marimo edit`.
 
     /// details | Solution
     The follower obeys its own constraint: $y = 5$, $x = 2.5$, and the cost is $-17.5$. It ignores the

@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="3. ℓ1 against ℓ2")
+app = marimo.App(width="medium", app_title="3. ℓ1 against ℓ2", css_file="course.css")
 
 with app.setup:
     import cvxpy as cp
@@ -23,7 +23,8 @@ def _():
 
     The learner's KKT condition is the normal equations, which are linear in $y$. So is the fitted slope:
 
-    $$\text{slope}(y + \delta) = a^\top (y + \delta), \qquad a_i = \frac{t_i - \bar t}{\sum_j (t_j - \bar t)^2}.$$
+    $$\begin{gathered} \text{slope}(y + \delta) = a^\top (y + \delta), \\
+    a_i = \frac{t_i - \bar t}{\sum_j (t_j - \bar t)^2}. \end{gathered}$$
 
     To make up a shortfall $s$ the attacker needs $a^\top \delta \ge s$, and Hölder's inequality gives the
     least change.
@@ -64,7 +65,7 @@ def _(cap):
 
 @app.cell(hide_code=True)
 def _(days, delta, results, years):
-    _figure, _axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    _figure, _axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
     for _ax, (_name, _result) in zip(_axes, results.items(), strict=True):
         _change = _result.solution.get(delta, 0 * days)
         bl.plots.regression_lines(years, days, days + _change, _ax)
@@ -84,8 +85,9 @@ def _():
     **1.** Lower the cap. In which order does the ℓ1 attack use the years?
 
     /// details | Solution
-    By falling $\lvert a_i\rvert$, from both ends inwards: it lowers early years and raises late ones. Each
-    goes to the cap before the next is touched, as in a fractional knapsack.
+    By falling $\lvert a_i\rvert$, from both ends inwards: it lowers early years and raises late ones. As
+    in a fractional knapsack, years reach the cap before any with a smaller $\lvert a_i\rvert$ is touched. Two
+    years equally far from 1950 tie, so they can share the last of the change in any way at the same cost.
     ///
 
     **2.** Below which cap is there no attack at all, whatever the effort?

@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="4. Implicit gradients")
+app = marimo.App(width="medium", app_title="4. Implicit gradients", css_file="course.css")
 
 with app.setup:
     import cvxpy as cp
@@ -20,9 +20,8 @@ def _():
     To attack features, we need to know how the fit $\theta$ moves with the data $D$. There is no formula
     for $\theta(D)$, but it satisfies the KKT equations $f(D, \theta) = 0$. Differentiate them:
 
-    $$\frac{\partial f}{\partial D} + \frac{\partial f}{\partial \theta} \frac{d\theta}{dD} = 0
-    \quad\Longrightarrow\quad
-    \frac{d\theta}{dD} = -\left(\frac{\partial f}{\partial \theta}\right)^{-1} \frac{\partial f}{\partial D}.$$
+    $$\begin{gathered} \frac{\partial f}{\partial D} + \frac{\partial f}{\partial \theta} \frac{d\theta}{dD} = 0, \\
+    \frac{d\theta}{dD} = -\left(\frac{\partial f}{\partial \theta}\right)^{-1} \frac{\partial f}{\partial D}. \end{gathered}$$
 
     For logistic regression $\partial f / \partial \theta$ is the Hessian, and the fit is smooth in the
     data. An SVM has three kinds of row, by the margin $m_i = y_i (w^\top x_i + b)$ and the multiplier
@@ -85,14 +84,16 @@ def _(X0, first_cell, fits, grid, labels, position, refitted, slopes):
     _plane = np.stack(np.meshgrid([-3.3, 3.3], [-2.5, 2.5]), axis=-1)
     _scores = _plane @ fits["SVM"].coef + fits["SVM"].intercept
     _data.contour(*_plane.transpose(2, 0, 1), _scores, [-1, 0, 1], colors="C1", linestyles=[":", "-", ":"])
-    _data.set(title="the rows, and the SVM's margins")
+    _data.set(title="the rows, and the SVM's margins", xlabel="first feature", ylabel="second feature")
     _reach = np.array([-0.6, 0, 0.6])
     for _name, _values in refitted.items():
         _curves.plot(grid, _values, label=f"{_name}: slope {slopes[_name] + 0.0:.3f}")
         _curves.plot(
             position.value + _reach, fits[_name].coef[0] + slopes[_name] * _reach, "k.--", markevery=[1], lw=1
         )
-    _curves.set(title="refits, and tangents from gradient()", xlabel="$t$", ylabel="$w_1$")
+    _curves.set(
+        title="refits, and tangents from gradient()", xlabel="position $t$", ylabel="first weight $w_1$"
+    )
     _curves.legend(frameon=False)
     _figure
 

@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="5. Local and global")
+app = marimo.App(width="medium", app_title="5. Local and global", css_file="course.css")
 
 with app.setup:
     import cvxpy as cp
@@ -17,8 +17,9 @@ def _():
     mo.md(r"""
     # 5. Local, global, a wrong big-M and a dual bound
 
-    $$\min_{0 \le x \le 10}\ \tfrac14 (x - 3)^2 - 1.2\,y \quad \text{subject to} \quad
-    y \in \operatorname*{argmin}_{y'} \{\, y' : y' \ge 0,\ y' \ge x - 4,\ 0.02\,y' \ge 0.08\,x - 0.56 \,\}$$
+    The leader chooses $x$ in $[0, 10]$ to minimise $\tfrac14 (x - 3)^2 - 1.2\,y$. The follower takes the least $y$ with
+
+    $$\begin{gathered} y \ge 0, \qquad y \ge x - 4, \\ 0.02\,y \ge 0.08\,x - 0.56. \end{gathered}$$
 
     The follower's reaction has three pieces, one for each constraint that can bind. There are three ways to
     deal with the complementarity $\lambda_i s_i = 0$ between multipliers and slacks.
@@ -47,9 +48,9 @@ def _():
 def _():
     start = mo.ui.slider(0, 10, step=0.5, value=1, label="start", show_value=True, debounce=True)
     big_m = mo.ui.slider(
-        steps=[2, 5, 10, 20, 100, 1000], value=10, label="$M$", show_value=True, debounce=True
+        steps=[2, 5, 10, 20, 40, 50, 100, 1000], value=10, label="$M$", show_value=True, debounce=True
     )
-    mo.hstack([start, big_m], justify="start")
+    mo.hstack([start, big_m], justify="start", wrap=True)
     return big_m, start
 
 
@@ -129,7 +130,8 @@ def _():
     $\lambda_3 = 50$, and $M$ must be at least 50.
     ///
 
-    **2.** Multiply the third constraint by 50. Does $M = 10$ work now?
+    **2.** Multiply the third constraint by 50. Does $M = 10$ work now? To change the code, open this lesson
+    with `marimo edit`.
 
     /// details | Solution
     Yes: the feasible set is the same, but $\lambda_3 = 1$. A safe $M$ depends on how the constraints are

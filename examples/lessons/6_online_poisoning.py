@@ -1,7 +1,7 @@
 import marimo
 
 __generated_with = "0.26.1"
-app = marimo.App(width="medium", app_title="6. Online poisoning")
+app = marimo.App(width="medium", app_title="6. Online poisoning", css_file="course.css")
 
 with app.setup:
     import marimo as mo
@@ -18,7 +18,8 @@ def _():
 
     An online learner takes one gradient step for each batch $B$. That step is an argmin too,
 
-    $$w' = w - \eta \nabla L(B, w) = \operatorname*{argmin}_{v}\ \nabla L(B, w)^\top v + \tfrac{1}{2\eta} \|v - w\|^2,$$
+    $$\begin{aligned} w' &= w - \eta g, \qquad g = \nabla L(B, w) \\
+    &= \operatorname*{argmin}_{v}\ g^\top v + \tfrac{1}{2\eta} \|v - w\|^2, \end{aligned}$$
 
     so crafting a poison row is a bilevel program: choose the row in $B$ whose $w'$ does the most harm.
     Collinge, Lupu and Muñoz-González (2019) craft rows one after another, each against the state that the
@@ -51,7 +52,7 @@ def _():
     )
     beta = mo.ui.slider(0.05, 0.9, step=0.05, value=0.1, label=r"$\beta$", show_value=True, debounce=True)
     is_aware = mo.ui.checkbox(label="the attacker knows the rejection rule")
-    mo.hstack([share, beta, is_aware], justify="start")
+    mo.hstack([share, beta, is_aware], justify="start", wrap=True)
     return beta, is_aware, share
 
 
@@ -82,7 +83,7 @@ def _(beta, is_aware, model, share, test, train, validation):
 
 @app.cell(hide_code=True)
 def _(trace):
-    _figure, (_errors, _weight) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    _figure, (_errors, _weight) = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
     bl.plots.stream_curves(trace, "error", ax=_errors)
     bl.plots.stream_curves(trace, "weight", ax=_weight, color="C2")
     _poison = trace.poison_rejected["rejection"][-1] / trace.poison_seen[-1]
@@ -122,8 +123,8 @@ def _():
 
     /// details | Solution
     Neither can tell change from poison. Rejection skips the surprising rows that it should learn from.
-    Combination leans on the slow learner for as long as its validation rows are of the old kind. Try
-    `drift=` in `simulate`.
+    Combination leans on the slow learner for as long as its validation rows are of the old kind. Open
+    this lesson with `marimo edit`, and try `drift=` in `simulate`.
     ///
     """)
 
