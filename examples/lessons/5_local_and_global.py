@@ -84,38 +84,69 @@ def _():
 
     ## A bound without branching
 
-    Branching does not scale to thousands of rows, but duality does. Ask for the least edit after which an
-    SVM fits a given $(w, b)$. With the model fixed, stationarity is $d + 1$ equations, each a sum over
-    rows. Give them prices $\nu$:
+    Branching does not scale to thousands of rows, but duality does. Move the rows of a logistic regression by
+    the least $\sum_i \|u_i\|^2$ that takes the weight $w_2$ down to a goal. Write $z_i = y_i x_i$, $m_i$ for a
+    row's margin and $\alpha_i = 1 / (1 + e^{m_i})$. Every attack obeys three equations, and each gets a multiplier.
 
-    $$g(\nu) = \min_{X, \alpha}\ \sum_i \|x_i - x_i^0\|^2 + \nu^\top \Big( \sum_i \alpha_i y_i \begin{bmatrix} x_i \\ 1 \end{bmatrix} - \begin{bmatrix} w \\ 0 \end{bmatrix} \Big),$$
+    | equation | multiplier |
+    |:--|:--|
+    | stationarity: $w = \sum_i \alpha_i (z_i + u_i)$ | $v$ |
+    | the margins: $m_i = w^\top (z_i + u_i)$ | $\pi_i$ |
+    | their product: $\lVert w\rVert^2 = \sum_i \alpha_i m_i$ | $\tau$ |
 
-    where each $\alpha_i$ agrees with its own row's margin. The rows no longer interact, so each is solved
-    exactly. Every real attack makes the bracket 0, so it costs at least $g(\nu)$, whatever $\nu$ is.
+    Add them to the cost. On a real attack they add 0, so the least value of that sum, the *Lagrangian*, is a
+    lower bound, whatever the multipliers are. The third equation follows from the other two, but it brings in
+    $\tau \|w\|^2$, which can make the Lagrangian convex. Its minimum is then easy to find and to check.
+
+    A local attack suggests its own multipliers. If the bound that they give meets its cost, it is the best of all.
     """)
 
 
 @app.cell
 def _():
-    size = mo.ui.slider(
-        steps=[4, 6, 10, 20, 60, 200, 600], value=6, label="rows", show_value=True, debounce=True
-    )
-    size
-    return (size,)
+    labels = np.resize([1.0, -1.0], 40)
+    X0 = np.random.default_rng(0).normal(size=(40, 2)) + np.outer(labels, [1, 0.5])
+    X = cp.Variable(X0.shape, name="X")
+    model = bl.LogisticRegression(X, labels, fit_intercept=False)
+    effort = cp.Minimize(cp.sum_squares(X - X0))
+    attacks = {w: bl.Problem(effort, [model, model.coef[1] <= w]).solve("scp") for w in (-0.2, 0, 0.2, 0.4)}
+    return X, X0, attacks, labels
 
 
 @app.cell
-def _(size):
-    labels = np.resize([1.0, -1.0], size.value)
-    X0 = np.random.default_rng(0).normal(size=(size.value, 2)) + np.outer(labels, [1, 0])
-    X = cp.Variable(X0.shape, name="X")
-    svm = bl.SVM(X, labels)
-    pinned = bl.Problem(cp.Minimize(cp.sum_squares(X - X0)), [svm, svm.coef == [0.5, 1], svm.intercept == 0])
-    attack = pinned.solve("decomposition")
+def _(attacks):
+    goal = mo.ui.slider(steps=list(attacks), value=0.4, label="goal for $w_2$", show_value=True)
+    goal
+    return (goal,)
+
+
+@app.cell
+def _(X0, attacks, goal, labels):
+    attack = attacks[goal.value]
     rechecked = bl.check_bound(attack.certificate, X0, labels)
-    mo.md(
-        f"The attack costs **{attack.value:.4f}**. None costs less than **{rechecked:.4f}**: a gap of {attack.gap:.3%}."
-    )
+    _v, _tau = attack.certificate.multipliers_v[0], attack.certificate.multipliers_tau[0]
+    mo.md(rf"""
+    The local attack costs **{attack.value:.4f}**. The multipliers $v = ({_v[0]:.2f}, {_v[1]:.2f})$ and
+    $\tau = {_tau:.2f}$, with a $\pi_i$ for each row, prove that none costs less than **{rechecked:.4f}**.
+    The gap is {attack.gap:.1%}, and the status is `{attack.status}`.
+    """)
+    return attack, rechecked
+
+
+@app.cell(hide_code=True)
+def _(X, X0, attack, attacks, goal, labels):
+    _figure, (_rows, _costs) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+    _rows.scatter(*X0[labels > 0].T, c="k", marker="+")
+    _rows.scatter(*X0[labels < 0].T, c="k", marker="_")
+    _moves = attack.solution[X] - X0
+    _rows.quiver(*X0.T, *_moves.T, color="C3", angles="xy", scale_units="xy", scale=1, width=0.004)
+    _rows.set(title="how the rows move", xlabel="first feature", ylabel="second feature")
+    _costs.plot(list(attacks), [each.value for each in attacks.values()], "C3o-", label="local attack")
+    _costs.plot(list(attacks), [each.bound for each in attacks.values()], "C0s--", label="lower bound")
+    _costs.axvline(goal.value, color="0.6", linestyle=":")
+    _costs.set(title="the best attack lies between", xlabel="goal for $w_2$", ylabel="cost")
+    _costs.legend(frameon=False)
+    _figure
 
 
 @app.cell(hide_code=True)
@@ -139,11 +170,12 @@ def _():
     tolerance of 0 then lets a large multiplier through.
     ///
 
-    **3.** Why does the relative gap tend to shrink as rows are added?
+    **3.** The gap closes for a small attack on $w_2$, and opens for a large one. Is there then a better attack?
 
     /// details | Solution
-    At the best prices, at most $d + 1$ rows are torn between two solutions (the Shapley-Folkman lemma).
-    They cause the whole gap, and their share of the cost falls as more rows move.
+    Not necessarily. The Lagrangian is convex only while the multipliers are small beside the curvature that
+    $\tau$ brings. A large attack has large multipliers, so the proof must make do with others, which give less.
+    The optimum is somewhere in the gap, and `local` claims no more than that.
     ///
     """)
 

@@ -13,9 +13,10 @@ import bilevel as bl
 LESSONS = Path(__file__).parents[2] / "examples" / "lessons"
 
 
-def run(number):
+def run(number, **sliders):
     (path,) = LESSONS.glob(f"{number}_*.py")
-    _, names = runpy.run_path(str(path))["app"].run()
+    settings = {name: SimpleNamespace(value=value) for name, value in sliders.items()}
+    _, names = runpy.run_path(str(path))["app"].run(defs=settings or None)
     return SimpleNamespace(**names)
 
 
@@ -37,6 +38,11 @@ def test_leader_and_follower():
     obedient = bl.Argmin(cp.Minimize(y), [*lesson.polygon, y >= 5], variables=[y])
     assert bl.Problem(cp.Minimize(x - 4 * y), [obedient]).solve().value == pytest.approx(-17.5)
     assert bl.Problem(cp.Minimize(x - 4 * y), [lesson.follower, y >= 5]).solve().status == "infeasible"
+
+
+def test_at_a_tie_the_relaxation_keeps_its_promise():
+    lesson = run(2, weight=0.5)
+    assert [lesson.promised, lesson.obtained, lesson.result.value] == pytest.approx([0, 0, 0], abs=1e-7)
 
 
 def test_l1_against_l2():
@@ -65,8 +71,11 @@ def test_local_and_global():
     found = [(result.status, result.value) for result in (lesson.local, lesson.guessed, lesson.proved)]
     wanted = [("local", 0), ("feasible", -0.24), ("optimal", min(lesson.costs))]
     assert found == [(status, pytest.approx(value, abs=1e-6)) for status, value in wanted]
-    assert lesson.problem.solve("big_m", dual_bound=51).value == pytest.approx(lesson.proved.value)
-    assert 0.9 * lesson.attack.value < lesson.rechecked <= lesson.attack.value
+    assert lesson.problem.solve("big_m", dual_bound=50).value == pytest.approx(lesson.proved.value)
+    assert 50 in lesson.big_m.steps
+    assert lesson.attack.status == "optimal"
+    assert lesson.rechecked == pytest.approx(lesson.attack.value, rel=1e-6)
+    assert 0.01 < lesson.attacks[-0.2].gap < 0.5
 
 
 def test_online_poisoning():
