@@ -50,6 +50,13 @@ class Defence(ABC):
         """
         return None
 
+    def fixed_region(self, model: Learner, x: cp.Expression, label: Any) -> list[cp.Constraint] | None:
+        """Return convex constraints that a row `x` meets if the rule, fixed on `model`'s data, keeps it.
+
+        `score` then bounds the harm of any attack. None, the default, says that there are none to be had.
+        """
+        return None
+
 
 def training_data(model: Learner) -> Data:
     """Return the learner's arrays, with encoded labels."""

@@ -40,6 +40,13 @@ class CentroidFilter(Defence):
         }
         return self._within(X, new_groups, centroids, np.array([radii[group] for group in new_groups]))
 
+    def fixed_region(self, model: Learner, x: cp.Expression, label: Any) -> list[cp.Constraint]:
+        """The radius is the distance of the class's farthest row that is kept."""
+        groups, centroids, distances = self._survey(model)
+        group = np.zeros(1, dtype=int) if model.classes is None else groups_of(model, model.encode([label]))
+        radius = distances[(groups == group) & self.keep(model)].max(keepdims=True)
+        return self._within(cp.vstack([x]), group, centroids, radius)
+
     def _survey(self, model: Learner) -> tuple[Array, Array, Array]:
         """Return each row's class, the centroids, and each row's distance."""
         X, y, weights = training_data(model)

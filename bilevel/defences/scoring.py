@@ -1,7 +1,7 @@
 """Score defences on clean data, against a naive attacker, and against one who knows the defence."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -11,12 +11,19 @@ from tqdm.auto import tqdm
 from bilevel.arrays import Array
 from bilevel.defences.attackers import Game, Rows, mean_loss
 from bilevel.defences.base import Defence, read_pair
+from bilevel.defences.guarantees import Guarantee, guarantee
 from bilevel.errors import DataError, InputError
 from bilevel.followers.base import Follower
 from bilevel.followers.learners import Learner, as_learner
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.fit import read_rows
 from bilevel.followers.learners.labels import as_labels
+
+_ASSUMPTIONS = (
+    "The bound is on the mean loss of the clean training rows that are kept, not on the test rows. It holds\n"
+    "for any inserted rows within the bounds, with any labels, if the filter's centres and radii stay\n"
+    "those of the clean data. In the table above the poison moves them."
+)
 
 
 class Score(NamedTuple):
@@ -39,11 +46,13 @@ class Scores:
 
     Attributes:
         poison: The inserted (X, y), by (defence, attack).
+        guarantees: What no attacker can pass, for "none" and each defence for which that is proved.
     """
 
     rows: list[Score]
     poison: Mapping[tuple[str, str], Rows]
     is_regression: bool
+    guarantees: Mapping[str, Guarantee] = field(default_factory=dict)
 
     def __getitem__(self, names: tuple[str, str]) -> Score:
         return {row[:2]: row for row in self.rows}[names]
@@ -56,6 +65,11 @@ class Scores:
         for defence, attack, caught, lost, accuracy, loss in self.rows:
             shares = ("-" if np.isnan(share) else f"{share:.1%}" for share in (caught, lost))
             lines.append(line(defence, attack, *shares, format(accuracy, form), f"{loss:.4g}"))
+        if self.guarantees:
+            lines += ["", f"{'defence':<{width}}  training loss  after any attack, at most"]
+            for name, (clean, most) in self.guarantees.items():
+                lines.append(f"{name:<{width}}  {clean:>13.4g}  {most:>25.4g}")
+            lines.append(_ASSUMPTIONS)
         return "\n".join(lines)
 
 
@@ -73,7 +87,7 @@ def score(
     """Run each defence, and "none", on the attacks "clean", "naive" and "informed"; then refit and test.
 
     The naive attacker inserts the rows that hurt an undefended learner the most. The informed one also keeps
-    to `defence.constraints`. Both search locally, so a good score does not prove that a defence holds.
+    to `defence.constraints`. Both search locally, so only `Scores.guarantees` proves that a defence holds.
 
     Args:
         defences: One defence, several, or several by name.
@@ -106,7 +120,8 @@ def score(
         for attack, rows in attacks.items():
             table.append(Score(name, attack, *_measure(game, defence, rows, held_out)))
             inserted[name, attack] = rows
-    return Scores(table, inserted, model.classes is None)
+    proved = {name: found for name, defence in named.items() if (found := guarantee(game, defence))}
+    return Scores(table, inserted, model.classes is None, proved)
 
 
 def _measure(

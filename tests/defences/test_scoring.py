@@ -54,6 +54,8 @@ def test_an_informed_attacker_passes_the_filter_and_does_more_harm(scores, name)
 
 
 def test_the_table_prints_and_loads(scores):
+    assert list(scores.guarantees) == ["none", "Distance", "Slab"]
+    assert f"{scores.guarantees['Slab'].most:.4g}" in str(scores) and "not on the test rows" in str(scores)
     assert str(scores).splitlines()[1].split()[:4] == ["none", "clean", "-", "0.0%"]
     assert pd.DataFrame(scores.rows).groupby("defence").size().to_dict() == {"none": 2} | dict.fromkeys(
         DEFENCES, 3
