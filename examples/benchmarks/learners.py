@@ -1,0 +1,106 @@
+"""The learners beside scikit-learn: the cost of a fit, tuning C, and one row against a kernel SVM.
+
+Usage: python examples/benchmarks/learners.py [fits] [tuning] [kernel]. Costs are CPU time, as ratios.
+"""
+
+import runpy
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+import scipy.sparse as sp
+from sklearn import linear_model as lm
+from sklearn.metrics import hinge_loss
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.svm import SVC, LinearSVC
+
+import bilevel as bl
+
+
+def timed(job: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    start = time.process_time()
+    return job(*args), time.process_time() - start
+
+
+def fits() -> None:
+    """Print a cold fit's cost over scikit-learn's, and a refit's after a small edit over the cold fit's."""
+    rng = np.random.default_rng(0)
+    tall, wide = rng.normal(size=(50_000, 20)), rng.normal(size=(100, 1500))
+    words = np.repeat(np.arange(4000, dtype=np.int32), 60), (5000 * rng.random(240_000) ** 3).astype(np.int32)
+    text = sp.csr_array((np.ones(240_000), words))
+    newton = {"solver": "newton-cholesky", "tol": 1e-8}
+    cases = {
+        "ridge": (lm.Ridge(), tall, np.asarray),
+        "wide ridge": (lm.Ridge(), wide, np.asarray),
+        "elastic net": (lm.ElasticNet(alpha=0.05, tol=1e-8), tall, np.asarray),
+        "logistic": (lm.LogisticRegression(**newton), tall, np.sign),
+        "separable logistic": (lm.LogisticRegression(C=1e8, **newton), wide[:, :90], np.sign),
+        "sparse logistic": (lm.LogisticRegression(C=0.1, tol=1e-8, max_iter=1000), text, np.sign),
+        "squared hinge": (LinearSVC(tol=1e-8), tall, np.sign),
+        "svm": (SVC(kernel="linear"), tall[:8000, :5], np.sign),
+        "poisson": (lm.PoissonRegressor(alpha=0, **newton), tall, lambda f: np.floor(np.exp(f / 2))),
+        "quantile": (lm.QuantileRegressor(alpha=0), tall[:2000, :10], np.asarray),
+    }
+    for name, (estimator, X, respond) in cases.items():
+        signal = X @ rng.normal(size=X.shape[1])
+        y = respond((signal - signal.mean()) / signal.std() + rng.normal(size=X.shape[0]) / 2)
+        learner, weights = bl.from_sklearn(estimator, X, y), rng.uniform(0.99, 1.01, len(y))
+        data = learner.data({}, sparse=True)
+        theirs = min(timed(estimator.fit, X, y)[1] for _ in range(2))
+        first, cold = min((timed(learner.fit_arrays, *data) for _ in range(2)), key=lambda pair: pair[1])
+        warm = timed(lambda: learner.fit_arrays(*data[:2], weights, warm=first))[1]  # noqa: B023
+        print(f"{name:20} {X.shape!s:14} fit {cold / theirs:5.2f}   refit {warm / cold:5.2f}")
+
+
+def tuning() -> None:
+    """Tune a logistic C on 300 rows of Spambase, against a grid of 30 fits."""
+    features, labels = bl.datasets.spambase()
+    features = np.log1p(features)
+    features = (features - features.mean(axis=0)) / features.std(axis=0)
+    rows = np.random.default_rng(0).permutation(len(labels))
+    (X, y), (V, v) = ((features[part], labels[part]) for part in (rows[:300], rows[300:1300]))
+
+    def refit(C: float) -> float:
+        model = lm.LogisticRegression(C=C, solver="newton-cholesky", tol=1e-8).fit(X, y)
+        return float(np.logaddexp(0, -v * model.decision_function(V)).mean())
+
+    def tune() -> float:
+        model = bl.LogisticRegression(X, y, C=(C := cp.Variable(bounds=[1e-3, 100])))
+        bl.Problem(cp.Minimize(model.loss(V, v)), [model]).solve()
+        return float(C.value)
+
+    refit(tune())  # Both sides load their code first.
+    best, grid = timed(lambda: min(map(refit, np.geomspace(1e-3, 100, 30))))
+    chosen, cost = timed(tune)
+    print(f"tuning: loss {refit(chosen):.5f}, the grid's {best:.5f}; cost {cost / grid:.2f} grids")
+
+
+def kernel(gamma: float = 0.02) -> None:
+    """Attack with one row, against mislabelled copies and gradient ascent from the best of them."""
+    script = runpy.run_path(str(Path(__file__).parents[2] / "problems" / "one_point_kernel_svm.py"))
+    X0, y0, V, v = (part.astype(float) for part in script["digits"]())
+
+    def refit(image: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the loss, and its gradient with the other rows' multipliers held."""
+        svm = SVC(gamma=gamma, tol=1e-8).fit(np.vstack([X0, image]), np.append(y0, 1))
+        scores, signs = svm.decision_function(V), np.where(v == 7, 1, -1)
+        slopes = signs * (signs * scores < 1) * rbf_kernel(V, image[None], gamma=gamma)[:, 0]
+        return hinge_loss(v, scores), slopes @ (V - image)
+
+    image = max(X0[y0 == 7][:20], key=lambda row: refit(row)[0])
+    copies = ascent = refit(image)[0]
+    for _ in range(100):
+        loss, gradient = refit(image)
+        ascent, image = max(ascent, loss), np.clip(image + 0.2 * gradient / np.linalg.norm(gradient), 0, 1)
+    result = script["problem"](gamma=gamma).solve()
+    attack = refit(next(value for x, value in result.solution.items() if x.name() == "image")[0])[0]
+    print(f"kernel: hinge {attack:.4f}; the best of 20 copies {copies:.4f}, gradient ascent {ascent:.4f}")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("fits", "tuning", "kernel"):
+        {"fits": fits, "tuning": tuning, "kernel": kernel}[part]()
