@@ -6,6 +6,7 @@ from bilevel.followers.learners.learner import Learner, as_learner
 from bilevel.followers.learners.presets import OLS, SVM, ElasticNet, Lasso, LogisticRegression, Ridge
 from bilevel.followers.learners.solution import Solution
 from bilevel.followers.learners.step import SGDStep
+from bilevel.followers.learners.table_model import TableModel
 
 __all__ = [
     "OLS",
@@ -20,5 +21,6 @@ __all__ = [
     "Ridge",
     "SGDStep",
     "Solution",
+    "TableModel",
     "as_learner",
 ]

@@ -80,9 +80,9 @@ class Design:
 
     def moments(self, weights: Array) -> Array:
         """Return Σ z zᵀ ⊗ weights_i, for nonnegative weights (n,) or positive semidefinite ones (n, K, K)."""
-        if (size := self.q * weights[0].size ** 0.5) ** 2 > SPARSE_LIMIT:
+        if (size := self.q * (weights.shape[-1] if weights.ndim == 3 else 1)) ** 2 > SPARSE_LIMIT:
             raise TooLargeError(
-                f"This fit needs a dense matrix in all {size:,.0f} parameters. Keep fewer columns, or use a "
+                f"This fit needs a dense matrix in all {size:,} parameters. Keep fewer columns, or use a "
                 "smooth loss with an ℓ2 penalty."
             )
         if weights.ndim == 3 and weights.shape[1] > 1:

@@ -7,19 +7,22 @@ An interior-point method finds those rows, and an active-set method on the dual 
 A step of either costs O(n q²) or less, for n rows and q unknowns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack, null_space
+from scipy.linalg import lapack
 
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
-from bilevel.followers.learners.inverse import RANK_TOLERANCE
+from bilevel.followers.learners.margin_face import WIDE, MarginFace, reciprocal
 from bilevel.solvers.deadline import Deadline
 
 #: How far a row may lie on the wrong side of the margin, where c is about 1.
 TOLERANCE = 1e-9
+#: The interior-point method costs about this many active-set steps, so a warm start gets no more.
+_WARM_STEPS = 12
 
 
 class Vertex(NamedTuple):
@@ -28,30 +31,6 @@ class Vertex(NamedTuple):
     theta: Array
     alpha: Array
     free: Array
-
-
-class MarginFace:
-    """The points θ that keep some rows on the margin, in the least-squares sense, under the metric D."""
-
-    def __init__(self, rows: Array, diagonal: Array) -> None:
-        left, values, right = np.linalg.svd(rows, full_matrices=len(rows) < rows.shape[1])
-        rank = np.count_nonzero(values > RANK_TOLERANCE * values[:1])
-        self.left, along = left[:, :rank], right[rank:].T
-        #: The directions along the face in which D is 0, as orthonormal columns.
-        self.flat = np.zeros((len(diagonal), 0))
-        if not diagonal.any():
-            self.flat, along = along, self.flat
-        elif diagonal[-1] == 0 and not rows[:, -1].any():
-            self.flat = np.eye(len(diagonal))[:, -1:]
-            along = along @ null_space(self.flat.T @ along)
-        #: `root` rootᵀ inverts D along the rest of the face.
-        self.root = along
-        if along.size:
-            triangle = np.linalg.qr(np.sqrt(diagonal)[:, None] * along, mode="r")
-            self.root = along @ lapack.dtrtri(triangle)[0]
-        across = right[:rank].T / values[:rank]
-        #: `lift` leftᵀ r is the θ with rows @ θ = r that is shortest under D.
-        self.lift = across - self.root @ (self.root.T @ (diagonal[:, None] * across))
 
 
 class HingeProgram:
@@ -69,7 +48,7 @@ class HingeProgram:
     def solve(self, guess: Vertex | None = None) -> Vertex:
         """Return the solution. `guess` is that of a nearby program with the same rows."""
         q = len(self.D)
-        found = None if guess is None else self._pivot(guess, 10 + q)
+        found = None if guess is None else self._pivot(guess, _WARM_STEPS, is_warm=True)
         if found is not None and self.residual(found) <= TOLERANCE:
             return found
         attempts = 0
@@ -120,21 +99,11 @@ class HingeProgram:
                 rounded = np.where(high, caps, np.where(low, 0.0, alpha))
                 yield gap, Vertex(theta, alpha, free), Vertex(theta, rounded, free)
             ratios = primal / dual
-            weights = 1 / (ratios[0] + ratios[1])
-            scaled = A * np.sqrt(weights)[:, None]
-            matrix = scaled.T @ scaled
-            matrix.flat[:: len(D) + 1] += D + 1e-15 * matrix.diagonal()
-            if not D.any():  # Columns may be aliased, or all 0.
-                matrix.flat[:: len(D) + 1] += 1e-14 * matrix.diagonal().max()
-            factor, failed = lapack.dpotrf(matrix)
-            if failed:
-                factor = np.linalg.qr(np.vstack([scaled, np.diag(np.sqrt(D))]), mode="r")
+            solve = self._dual_system(ratios[0] + ratios[1]) or self._primal_system(ratios[0] + ratios[1])
             imbalance, shortfall = alpha @ A - self._linear - D * theta, self.offsets - A @ theta
             aim = np.zeros((2, 1))
             for is_corrector in (False, True):
-                target = weights * (shortfall + aim[0] - aim[1])
-                step = lapack.dpotrs(factor, imbalance + target @ A)[0]
-                d_alpha = target - weights * (A @ step)
+                step, d_alpha = solve(imbalance, shortfall + aim[0] - aim[1])
                 d_dual = np.array([d_alpha, -d_alpha])
                 d_primal = aim - primal - ratios * d_dual
                 length = 1 / max(-(d_primal / primal).min(), -(d_dual / dual).min(), 1.0)
@@ -145,7 +114,54 @@ class HingeProgram:
             length *= 0.99
             theta, primal, dual = theta + length * step, primal + length * d_primal, dual + length * d_dual
 
-    def _pivot(self, start: Vertex, limit: int) -> Vertex | None:
+    def _primal_system(self, ratios: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
+        """Factor D dθ - Aᵀdα = imbalance, A dθ + ratios dα = target, by eliminating dα."""
+        A, D = self.A, self.D
+        scaled = A / np.sqrt(ratios)[:, None]
+        matrix = scaled.T @ scaled
+        # With no D, columns may be aliased, or all 0.
+        rounding = 1e-15 * matrix.diagonal() if D.any() else 1e-14 * matrix.diagonal().max()
+        matrix.flat[:: len(D) + 1] += D + rounding
+        factor, failed = lapack.dpotrf(matrix)
+        if failed:
+            factor = np.linalg.qr(np.vstack([scaled, np.diag(np.sqrt(D + rounding * (D == 0)))]), mode="r")
+
+        def solve(imbalance: Array, target: Array) -> tuple[Array, Array]:
+            step = lapack.dpotrs(factor, imbalance + (target / ratios) @ A)[0]
+            return step, (target - A @ step) / ratios
+
+        return solve
+
+    def _dual_system(self, ratios: Array) -> Callable[[Array, Array], tuple[Array, Array]] | None:
+        """Factor the same by eliminating dθ, if the rows are few and that keeps half the digits."""
+        A, D = self.A, self.D
+        if not (len(D) > WIDE and len(A) < 1.5 * len(D) and D[0] > 0):
+            return None
+        matrix = self._gram.copy()
+        matrix.flat[:: len(A) + 1] += ratios
+        sizes = matrix.diagonal().copy()
+        factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
+        if failed or (factor.diagonal() ** 2 < 1e-8 * sizes).any():
+            return None
+        inverse, free = reciprocal(D), A[:, -1] * (D[-1] == 0)
+        through = lapack.dpotrs(factor, free)[0]
+
+        def solve(imbalance: Array, target: Array) -> tuple[Array, Array]:
+            d_alpha = lapack.dpotrs(factor, target - A @ (inverse * imbalance))[0]
+            intercept = (free @ d_alpha + imbalance[-1]) / (free @ through) if free.any() else 0.0
+            d_alpha -= intercept * through
+            step = inverse * (imbalance + d_alpha @ A)
+            step[-1] += intercept
+            return step, d_alpha
+
+        return solve
+
+    @cached_property
+    def _gram(self) -> Array:
+        scaled = self.A * np.sqrt(reciprocal(self.D))
+        return scaled @ scaled.T
+
+    def _pivot(self, start: Vertex, limit: int, *, is_warm: bool = False) -> Vertex | None:
         """Raise the dual, freeing or fixing one multiplier a step; None if `limit` steps are too few."""
         A, caps, D = self.A, self.caps, self.D
         # A fixed multiplier must sit exactly on a bound: its value says which side its row belongs on.
@@ -157,7 +173,7 @@ class HingeProgram:
             on_margin, offsets = A[rows], self.offsets[rows]
             descent = np.where(free, 0.0, alpha) @ A - self._linear
             face = MarginFace(on_margin, D)
-            theta = face.root @ (face.root.T @ descent) + face.flat @ (face.flat.T @ theta)
+            theta = face.solve(descent) + face.flat @ (face.flat.T @ theta)
             for _ in range(2):
                 theta = theta + face.lift @ ((offsets - on_margin @ theta) @ face.left)
             # Rows that cannot all lie on the margin give a direction in which the dual rises for ever.
@@ -182,11 +198,13 @@ class HingeProgram:
                 continue
             alpha[rows] = np.clip(alpha[rows] + step, 0, caps[rows])
             # Refining along the face restores the weights of columns that are tiny beside others.
-            theta = theta + face.root @ ((descent + alpha[rows] @ on_margin - D * theta) @ face.root)
+            theta = theta + face.solve(descent + alpha[rows] @ on_margin - D * theta)
             slack = A @ theta - self.offsets
             violation = np.where(free, 0.0, np.where(alpha > 0, slack, -slack))
             if violation.max() <= TOLERANCE:
                 return Vertex(theta, alpha, free)
+            if is_warm and np.count_nonzero(violation > TOLERANCE) > limit:
+                break
             free[violation.argmax()] = True
         return None
 

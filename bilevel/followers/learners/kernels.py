@@ -96,6 +96,7 @@ class KernelLearner(TableModel):
         )
         super().__init__(learner.name, *settings, width=n)
         self._learner, self.is_weighted = learner, learner.is_weighted
+        self._settings = scaler, kernel, gamma, degree, coef0
         self.smoothing_schedule = learner.smoothing_schedule
         self._shift: Any = None
         self._spread: Any = None
@@ -134,6 +135,9 @@ class KernelLearner(TableModel):
     def loss(self, X: Any, y: Any) -> cp.Expression:
         scores = self.decision_function(X).flatten(order="C")
         return cp.sum(self.row_loss.expression(scores, self._read_labels(y, scores.size))) / scores.size
+
+    def reweighted(self, sample_weight: Any) -> "KernelLearner":
+        return KernelLearner(self._learner.reweighted(sample_weight), *self._settings)
 
     def fit(self) -> KernelFit:
         fit, point = super().fit(), {v: np.array(value) for v, value in current_values(self.inputs).items()}

@@ -93,10 +93,9 @@ class Learner(LinearModel):
         if self.penalty.l2 is None and (loss.has_kinks or (known is not None and len(known) > 2)):
             raise ModelError(f"The {type(loss).__name__} loss takes only ℓ1 and ℓ2 penalties. Use bl.Argmin.")
         features = read_features(X)
-        if sample_weight is None:
-            weights = Source(np.ones(features.shape[0]))
-        elif (weights := Source.read(sample_weight, "sample_weight", 1)).constant is not None:
-            nonnegative_weights(weights.constant)
+        weights = (
+            Source(np.ones(features.shape[0])) if sample_weight is None else _read_weights(sample_weight)
+        )
         self.is_weighted = sample_weight is not None
         sources = features, labels, weights
         super().__init__(name or type(self).__name__, loss, sources, known, fit_intercept, column_names(X))
@@ -169,6 +168,13 @@ class Learner(LinearModel):
             name=self.name,
             **own,
         )
+
+    def reweighted(self, sample_weight: Any) -> "Learner":
+        other, sources = copy(self), (self.X, self.y, _read_weights(sample_weight))
+        settings = self.classes, self.fit_intercept, self.feature_names
+        LinearModel.__init__(other, self.name, self.row_loss, sources, *settings)
+        other.is_weighted, other._system = True, None
+        return other
 
     def sgd_step(self, start: Any, rate: Any) -> SGDStep:
         """Return the follower that takes one gradient step on the mean, unpenalised loss of these data.
@@ -305,6 +311,13 @@ class Learner(LinearModel):
             return fit_preprocessed(fit, self.scaler, self.fit_intercept, self.intercept_scaling, data, warm)
         own = self._design if data.X is self.X.constant else None
         return fit(data, own or Design(data.X, self.fit_intercept), warm)
+
+
+def _read_weights(given: Any) -> Source:
+    weights = Source.read(given, "sample_weight", 1)
+    if weights.constant is not None:
+        nonnegative_weights(weights.constant)
+    return weights
 
 
 def as_learner(follower: Follower) -> Learner | None:

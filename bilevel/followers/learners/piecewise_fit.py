@@ -7,11 +7,12 @@ import numpy as np
 from scipy.optimize import nnls
 
 from bilevel.arrays import Array
-from bilevel.followers.learners.data import Data, median_and_spread
+from bilevel.followers.learners.data import Data, by_row, median_and_spread
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.hinge_program import TOLERANCE, MarginFace, Vertex
-from bilevel.followers.learners.inverse import Inverse, sparse_basis
+from bilevel.followers.learners.hinge_program import TOLERANCE, Vertex
+from bilevel.followers.learners.inverse import sparse_basis
 from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
+from bilevel.followers.learners.margin_face import MarginFace
 from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.pooling import Hinges, PooledSolver
 from bilevel.followers.learners.solution import Solution
@@ -52,12 +53,20 @@ class PiecewiseSolution(Solution):
     def penalty_gradient(self) -> Array:
         return super().penalty_gradient + self.design.penalty(self.objective.penalty.l1) * np.sign(self.inner)
 
-    @cached_property
-    def inverse(self) -> Inverse:
-        return self._operators[0]
+    def solve_hessian(self, gradient: Array) -> Array:
+        design, units = self.design, self.solver.units
+        if self.ends is None:
+            return by_row(1 / units, self._face.solve(by_row(1 / units, gradient)))
+        # No row holds w, and the intercept follows the mean of the two rows that end its interval.
+        mean = design.total(self.ends)[:-1]
+        w = (gradient[:-1] - np.multiply.outer(mean, gradient[-1])) / self.objective.ridge
+        return np.concatenate([w, [-mean @ w]])
 
     def solve_scores(self, gradient: Array) -> Array:
-        return self._operators[1](gradient)
+        if self.ends is not None:
+            return by_row(np.arange(self.design.q) == self.design.d, gradient)
+        lift = self._face.lift / self.solver.units[:, None]
+        return lift @ (lift.T @ gradient)
 
     def free_directions(self) -> Array:
         """Return the span of the directions with no curvature that keep every multiplier valid."""
@@ -90,14 +99,9 @@ class PiecewiseSolution(Solution):
         return np.vstack([self.solver.matrix(self.hinges.take(terms[terms < count])), absolute])
 
     @cached_property
-    def _operators(self) -> tuple[Inverse, Inverse]:
-        design, units, ridge = self.design, self.solver.units, self.objective.ridge or 0.0
-        if self.ends is not None:
-            # No row holds w, and the intercept follows the mean of the two rows that end its interval.
-            root = np.vstack([np.eye(design.d), -design.total(self.ends)[:-1]]) / np.sqrt(ridge)
-            return Inverse.of_root(root), Inverse.of_root(np.eye(design.q)[:, -1:])
-        face = MarginFace(self._rows(np.flatnonzero(self.vertex.free)), design.penalty(ridge) / units**2)
-        return Inverse.of_root(face.root / units[:, None]), Inverse.of_root(face.lift / units[:, None])
+    def _face(self) -> MarginFace:
+        diagonal = self.design.penalty(self.objective.ridge or 0.0) / self.solver.units**2
+        return MarginFace(self._rows(np.flatnonzero(self.vertex.free)), diagonal)
 
 
 def fit_piecewise_linear(

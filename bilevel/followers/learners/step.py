@@ -21,6 +21,7 @@ from bilevel.followers.learners.model import LinearModel
 from bilevel.followers.learners.objective import Stopping, TrainingObjective
 from bilevel.followers.learners.penalties import L2
 from bilevel.followers.learners.solution import Solution
+from bilevel.followers.learners.table_model import TableModel
 
 
 class StepSolution(Solution):
@@ -65,7 +66,7 @@ class SGDStep(LinearModel):
     It minimises the linearised loss plus |θ - θ₀|² / (2 rate) (Collinge, Lupu and Muñoz-González, 2019).
     """
 
-    def __init__(self, learner: LinearModel, start: Any, rate: Any) -> None:
+    def __init__(self, learner: TableModel, start: Any, rate: Any) -> None:
         super().__init__(
             f"{learner.name}.step",
             learner.row_loss,
@@ -74,7 +75,7 @@ class SGDStep(LinearModel):
             learner.fit_intercept,
             learner.feature_names,
         )
-        self.is_weighted = learner.is_weighted
+        self._learner, self.is_weighted = learner, learner.is_weighted
         self.smoothing_schedule = learner.smoothing_schedule if self.classes is not None else ()
         self._rate = (
             rate if isinstance(rate, cp.Expression) and rate.is_constant() else read_number(rate, "rate")
@@ -89,6 +90,10 @@ class SGDStep(LinearModel):
     def rate(self) -> float:
         """The learning rate."""
         return read_number(self._rate, "rate")
+
+    def reweighted(self, sample_weight: Any) -> "SGDStep":
+        start = [source.expression for source in self.start]
+        return SGDStep(self._learner.reweighted(sample_weight), start, self._rate)
 
     def is_affine(self) -> bool:
         moves_only_labels = not (self.X.variables or self.sample_weight.variables)

@@ -99,6 +99,10 @@ class TableModel(Follower):
     def decision_function(self, X: Any) -> cp.Expression:
         """Return the scores of constant rows, or of one row."""
 
+    @abstractmethod
+    def reweighted(self, sample_weight: Any) -> "TableModel":
+        """Return a new follower with the same settings, X and y, and these weights."""
+
     def fit(self) -> Fit:
         """Return the fit at the current values of the data."""
         point = current_values(self.inputs, required=True)

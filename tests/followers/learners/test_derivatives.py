@@ -60,6 +60,22 @@ def test_sgd_step_has_exact_products(kind, fit_intercept):
     assert_allclose(response.gram(weights), Response.gram(response, weights), atol=1e-12)
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_an_svm_with_as_many_columns_as_rows_has_exact_products(fit_intercept):
+    X0, y, _ = sample("svm", 45, 40)
+    X = cp.Variable(X0.shape)
+    check_products(bl.SVM(X, y, C=0.1, fit_intercept=fit_intercept), {X: X0})
+
+
+@pytest.mark.parametrize("make", [bl.SVM, bl.KernelSVM])
+def test_a_reweighted_learner_is_that_of_the_new_weights(make):
+    X, y, s = sample("svm")
+    first, weights = make(X, y, 0.5), cp.Variable(len(s), value=s)
+    expected = make(X, y, 0.5, sample_weight=weights).fit()
+    assert_allclose(first.reweighted(weights).fit().coef, expected.coef)
+    assert not first.inputs
+
+
 def test_the_middle_of_an_interval_of_intercepts_is_differentiated():
     X0 = np.random.default_rng(0).normal(size=(10, 3))
     X = cp.Variable(X0.shape)

@@ -65,12 +65,17 @@ def test_svm_equals_svc():
 
 
 def awkward_svm_data(case):
-    X, y, _ = sample("svm", *{"wide": (15, 50)}.get(case, (300, 5)))
+    X, y, _ = sample(
+        "svm", *{"wide": (15, 50), "square": (60, 50), "square, unscaled": (60, 50)}.get(case, (300, 5))
+    )
     rng, w = np.random.default_rng(1), np.full(5, 0.4)
     if case == "repeated":
         X, y = np.round(X[:40]).repeat(5, axis=0), y[:40].repeat(5)
     elif case == "unscaled":
         X = X * [1e-3, 1, 10, 1e3, 1] + [0, 0, 2000, 0, 0]
+    elif case == "square, unscaled":
+        X[-5:], y[-5:] = X[:5], y[:5]
+        X = X * np.geomspace(1e-3, 1e3, 50)
     elif case == "useless":
         y = np.where(rng.random(300) < 0.15, 1.0, -1.0)
     elif case in ("on the margin", "nearly on the margin"):
@@ -81,7 +86,17 @@ def awkward_svm_data(case):
 
 @pytest.mark.parametrize("C", [1e-3, 1.0, 1e4])
 @pytest.mark.parametrize(
-    "case", ["repeated", "unscaled", "useless", "wide", "on the margin", "nearly on the margin"]
+    "case",
+    [
+        "repeated",
+        "unscaled",
+        "useless",
+        "wide",
+        "square",
+        "square, unscaled",
+        "on the margin",
+        "nearly on the margin",
+    ],
 )
 def test_svm_is_as_good_as_a_conic_solver_and_closes_its_duality_gap(case, C):
     X, y = awkward_svm_data(case)
@@ -198,6 +213,7 @@ def test_a_large_svm_widens_its_band_when_the_pooled_program_fails(monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(8000, 2))
     y = np.sign(X[:, 0] + rng.normal(size=8000))
+    undisturbed = bl.SVM(X, y, C=0.01).fit()
     solve, refused = HingeProgram.solve, []
 
     def fussy(program, guess=None):
@@ -209,4 +225,4 @@ def test_a_large_svm_widens_its_band_when_the_pooled_program_fails(monkeypatch):
     monkeypatch.setattr(HingeProgram, "solve", fussy)
     fit = bl.SVM(X, y, C=0.01).fit()
     assert refused
-    assert_allclose(fit.coef, SVC(kernel="linear", C=0.01, tol=1e-8).fit(X, y).coef_[0], atol=1e-5)
+    assert_allclose(fit.coef, undisturbed.coef, atol=1e-9)
