@@ -35,7 +35,7 @@ from bilevel.followers.learners import (
 )
 from bilevel.problem import Problem
 from bilevel.result import Evaluation, Result, Status
-from bilevel.saving import save_solution
+from bilevel.saving import load_certificate, save_solution
 from bilevel.threats.insertion import search_labels
 from bilevel.threats.rows import at_most_rows, label_flips
 from bilevel.threats.suspects import suspects
@@ -73,6 +73,7 @@ __all__ = [
     "datasets",
     "from_sklearn",
     "label_flips",
+    "load_certificate",
     "losses",
     "penalties",
     "save_solution",

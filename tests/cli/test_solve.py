@@ -36,7 +36,7 @@ def test_an_archive_is_versioned_and_never_overwritten(tmp_path, capsys):
     arguments = ["solve", SCRIPT, "--out", str(path := tmp_path / "a.npz")]
     assert main(arguments) == 0
     with np.load(path) as saved:
-        assert saved["format_version"] == 1
+        assert saved["format_version"] == 2
         assert np.array_equal(saved["X"], saved["train_X"])
     before = path.read_bytes()
     assert main(arguments) == 2

@@ -14,6 +14,7 @@ from bilevel.arrays import Array
 from bilevel.bounds.pinned import hinge, logistic
 from bilevel.bounds.pinned.rows import Branch, RowProblems
 from bilevel.bounds.table import EditTable, reciprocal
+from bilevel.solvers.newton import NewtonStep, damped_newton
 
 LOSSES = {"hinge": hinge, "logistic": logistic}
 
@@ -108,7 +109,7 @@ def _gram(block: EditTable, plane: Array, weight: Array, own: Array, of_v: Array
     return gram
 
 
-def newton_step(table: EditTable, dual: Dual, right: Array) -> Array:
+def solve_curvature(table: EditTable, dual: Dual, right: Array) -> Array:
     """Return curvature⁻¹ right. The curvature gets a floor, since g is linear wherever no row is in doubt."""
     diagonal, w, omega = np.diag(dual.curvature), dual.theta[:-1], np.append(table.column_mobility, 0.0)
     squares = np.append(np.mean(table.sample**2, axis=0), 1.0)
@@ -126,24 +127,27 @@ def maximise(
     steps: int = 80,
 ) -> Dual:
     """Climb until Newton's method promises less than `tolerance`, or the value passes `ceiling`."""
-    longest = np.inf
-    for _ in range(steps):
-        step = newton_step(table, dual, dual.gradient)
-        promise = float(step @ dual.gradient)
-        if not promise > tolerance + 1e-14 * abs(dual.value) or dual.value > ceiling or stop():
-            break
-        # A step that had to be cut short says that the next should not promise much more.
-        length = min(1.0, longest / promise)
-        for _ in range(30):
-            trial = evaluate(table, dual.theta, dual.prices + length * step, dual.temperature)
-            gain = trial.value - dual.value
-            if gain >= 1e-3 * length * promise or stop():
-                break
-            length *= np.clip(np.nan_to_num(length * promise / (2 * (length * promise - gain))), 0.02, 0.5)
-        if not gain > 0:
-            break
-        dual, longest = trial, length * promise * (30 if gain > 0.7 * length * promise else 3)
-    return dual
+    most_promised = np.inf
+
+    def propose(here: Dual) -> NewtonStep[Dual] | None:
+        step = solve_curvature(table, here, here.gradient)
+        promise = float(step @ here.gradient)
+        if not promise > tolerance + 1e-14 * abs(here.value) or here.value > ceiling or stop():
+            return None
+
+        def move(length: float) -> tuple[Dual, float]:
+            nonlocal most_promised
+            if stop():
+                return here, -length * promise
+            trial = evaluate(table, here.theta, here.prices + length * step, here.temperature)
+            # g is nearly piecewise linear, so a step that had to be cut short limits the next one.
+            gain, predicted = trial.value - here.value, length * promise
+            most_promised = predicted * (30 if gain > 0.7 * predicted else 3)
+            return trial, -gain
+
+        return NewtonStep(promise, move, min(1.0, most_promised / promise))
+
+    return damped_newton(dual, propose, steps)[0]
 
 
 def cool(

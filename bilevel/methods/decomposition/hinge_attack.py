@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.linalg import orth
-from scipy.optimize import linprog, minimize
+from scipy.optimize import minimize
 
 from bilevel.arrays import Array
 from bilevel.bounds.pinned.dual import Dual, choices
@@ -13,6 +14,7 @@ from bilevel.bounds.pinned.rows import RowProblems
 from bilevel.bounds.table import EditTable
 from bilevel.methods.decomposition.attack import Attack
 from bilevel.methods.decomposition.placement import Placement
+from bilevel.solvers import ConeProgram, Cones, solve_cone_program
 
 #: How many rows, besides those on the margin, a round of the local search may use.
 _CANDIDATES = 12
@@ -108,13 +110,11 @@ class _Search:
         for rows in (order[: 10 * len(sizes)], order[: 200 * len(sizes)]) if order.size else ():
             matrix, ranks = (table.locked[rows] / sizes).T, 1.0 + np.arange(len(rows))
             room = np.concatenate([table.caps[rows] - alpha[rows], alpha[rows]]) / unit
-            found = linprog(
-                np.tile(ranks, 2),
-                A_eq=np.hstack([matrix, -matrix]),
-                b_eq=missing,
-                bounds=np.outer(room, [0, 1]),
-            )
-            if found.success:
+            A = sp.vstack([np.hstack([matrix, -matrix]), sp.eye_array(len(room)), -sp.eye_array(len(room))])
+            b, cones = np.concatenate([missing, room, 0 * room]), Cones(len(missing), 2 * len(room))
+            # The simplex method ends at a vertex, where few multipliers have changed.
+            found = solve_cone_program(ConeProgram(None, np.tile(ranks, 2), A, b, cones), "HIGHS")
+            if found.is_solved and found.x is not None:
                 alpha[rows] += unit * np.subtract(*found.x.reshape(2, -1))
                 break
         return _snapped(alpha, table.caps)

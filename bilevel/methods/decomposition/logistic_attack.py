@@ -15,6 +15,7 @@ from bilevel.bounds.pinned.dual import Dual, choices
 from bilevel.bounds.pinned.rows import RowProblems
 from bilevel.bounds.table import EditTable, reciprocal
 from bilevel.methods.decomposition.attack import Attack
+from bilevel.solvers.newton import NewtonStep, damped_newton
 
 
 def attacks(
@@ -76,14 +77,22 @@ class _Margins:
 
     def restored(self, p: Array) -> tuple[Array, float]:
         """Return nearby margins that meet the equations, by Gauss-Newton steps, and the error left."""
-        for _ in range(60):
-            residuals, jacobian, sizes = self.equations(p)
-            error = float(np.max(np.abs(residuals) / sizes))
-            if error < 1e-14 or not self.ww:
-                break
-            step = self.reach * np.linalg.lstsq(jacobian / sizes[:, None], residuals / sizes, rcond=1e-12)[0]
-            p = p - step / max(1.0, np.abs(step).max())
-        return p, error
+
+        def propose(here: Array) -> NewtonStep[Array] | None:
+            residuals, jacobian, sizes = self.equations(here)
+            errors = residuals / sizes
+            if not (self.ww and np.abs(errors).max() > 1e-14):
+                return None
+            step = self.reach * np.linalg.lstsq(jacobian / sizes[:, None], errors, rcond=1e-12)[0]
+
+            def move(length: float) -> tuple[Array, float]:
+                left = self.equations(here - length * step)[0] / sizes
+                return here - length * step, float(left @ left - errors @ errors) / 2
+
+            return NewtonStep(float(errors @ errors), move, 1 / max(1.0, np.abs(step).max()))
+
+        residuals, _, sizes = self.equations(p := damped_newton(p, propose, 60)[0])
+        return p, float(np.max(np.abs(residuals) / sizes))
 
     def descend(self, p: Array, stop: Callable[[], bool]) -> Array:
         """Return a local minimum near p, by the method of multipliers."""

@@ -81,8 +81,7 @@ class Recovery:
         fitted = self._start_fit.theta
         if not (has_goals or reading.has_limits):
             self._record(run.start, reading.risk(fitted), reading.form.effort_at(run.start))
-        for dual in search.search(reading, fitted, run.has_own_start, self._stop):
-            self._note(dual)
+        search.search(reading, fitted, run.has_own_start, self._stop, self._note)
         if self.dual is None:
             return
         for theta in search.onto_margin(reading, self.dual.theta):

@@ -6,9 +6,10 @@ temperature from a finite-difference Hessian.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import BFGS, minimize
 
 from bilevel.arrays import Array
 from bilevel.bounds.pinned.dual import (
@@ -18,11 +19,12 @@ from bilevel.bounds.pinned.dual import (
     evaluate,
     first_temperature,
     maximise,
-    newton_step,
+    solve_curvature,
 )
 from bilevel.bounds.pinned.unreachable import refutation
 from bilevel.bounds.table import EditTable, reciprocal
 from bilevel.methods.decomposition.reading import Reading
+from bilevel.solvers.newton import NewtonStep, damped_newton
 
 #: The search ends when softening changes G by less than this share.
 ACCURACY = 2e-4
@@ -52,10 +54,12 @@ def intercepts(reading: Reading, theta: Array) -> list[Array]:
     return [theta, *(np.append(w, b) for b in values)]
 
 
-def search(reading: Reading, fitted: Array, is_warm: bool, stop: Callable[[], bool]) -> Iterator[Dual]:
-    """Yield the iterates, from near the fitted model until the temperature no longer matters.
+def search(
+    reading: Reading, fitted: Array, is_warm: bool, stop: Callable[[], bool], note: Callable[[Dual], None]
+) -> None:
+    """Pass the iterates to `note`, from near the fitted model until the temperature no longer matters.
 
-    Nothing is yielded if no start is reachable.
+    There are none if no start is reachable.
     """
     table, theta = _stage(reading.table, 0), reading.models.nearest(fitted)
     if reading.form.goals:
@@ -71,10 +75,9 @@ def search(reading: Reading, fitted: Array, is_warm: bool, stop: Callable[[], bo
         return
     for stage in range(9):
         table = _stage(reading.table, stage)
-        for last in _minimise(reading, table, dual, stop):
-            yield last
+        last = _minimise(reading, table, dual, stop, note)
         if stage == 0 and not is_warm and (rival := _from_target(reading, last, stop)) is not None:
-            yield (last := rival)
+            note(last := rival)
         is_cold = last.hard - last.value <= ACCURACY * _size(reading, last)
         if stop() or (is_cold and table.width in (0, _WIDTHS[-1])):
             return
@@ -140,7 +143,7 @@ def _from_target(reading: Reading, found: Dual, stop: Callable[[], bool]) -> Dua
     starts = (reading.models.nearest(target * share) for share in (1, 0.3, 0.1, 0.01))
     if (start := next(filter(None, (_best_intercept(reading, s, stop) for s in starts)), None)) is None:
         return None
-    *_, last = _minimise(reading, table, start, stop)
+    last = _minimise(reading, table, start, stop, lambda dual: None)
     return last if reading.risk(last.theta) + last.hard < reading.risk(found.theta) + found.hard else None
 
 
@@ -163,52 +166,57 @@ def _stage(table: EditTable, stage: int) -> EditTable:
     return replace(table, width=_WIDTHS[min(stage, len(_WIDTHS) - 1)]) if has_steps else table
 
 
-def _minimise(reading: Reading, table: EditTable, dual: Dual, stop: Callable[[], bool]) -> Iterator[Dual]:
-    """Yield the start with its prices maximised, then BFGS iterates at that temperature."""
-    basis, dual = reading.models.basis, maximise(table, dual, 1e-3 * dual.temperature, stop)
-    yield dual
+def _minimise(
+    reading: Reading, table: EditTable, start: Dual, stop: Callable[[], bool], note: Callable[[Dual], None]
+) -> Dual:
+    """Maximise over the prices at the start, then take BFGS steps at that temperature."""
+    start = maximise(table, start, 1e-3 * start.temperature, stop)
+    note(start)
     if stop():
-        return
-    inverse, response = _second_order(reading, table, dual)
+        return start
+    # In these coordinates the Hessian begins as the identity.
+    basis, response = _preconditioned(reading, table, start)
+    inverse, most_promised = BFGS(min_curvature=0.0, init_scale=1.0), np.inf
+    inverse.initialize(basis.shape[1], "inv_hess")
 
     def slope(at: Dual) -> Array:
         # The last term makes up for prices that are not quite the best.
         return (reading.risk_gradient(at.theta) + at.by_theta) @ basis + at.gradient @ response
 
-    value, gradient, longest = reading.risk(dual.theta) + dual.value, slope(dual), np.inf
-    for iteration in range(1, 101):
-        step = -inverse @ gradient
+    def propose(state: tuple[Dual, Array | None, Array]) -> NewtonStep[Any] | None:
+        (here, last_step, last_gradient), gradient = state, slope(state[0])
+        if last_step is not None:
+            note(here)
+            if last_step @ (gradient - last_gradient) > 0:
+                inverse.update(last_step, gradient - last_gradient)
+        step, value = -inverse.dot(gradient), reading.risk(here.theta) + here.value
         promise = -float(step @ gradient)
-        tolerance = 0.02 * max(dual.hard - dual.value, 0.1 * ACCURACY * _size(reading, dual))
-        if not min(promise, 10 * longest) > tolerance:
-            return
-        # G has a singularity at w = 0, so no step changes w by more than its own length.
-        reach = np.linalg.norm(basis[:-1] @ step) * reciprocal(np.linalg.norm(dual.theta[:-1]))
-        length = min(1 / max(1.0, float(reach)), longest / promise)
-        while True:
-            theta, expected = dual.theta + length * (basis @ step), length * promise
+        tolerance = 0.02 * max(here.hard - here.value, 0.1 * ACCURACY * _size(reading, here))
+        if not min(promise, 10 * most_promised) > tolerance or stop():
+            return None
+
+        def move(length: float) -> tuple[Any, float]:
+            nonlocal most_promised
+            theta, most_promised = here.theta + length * (basis @ step), 4 * length * promise
+            if stop() or length * promise < 0.01 * tolerance:
+                return (here, None, gradient), -length * promise
             risk = reading.risk(theta)
-            trial = evaluate(table, theta, dual.prices + length * (response @ step), dual.temperature)
-            trial = maximise(table, trial, 1e-2 * expected, stop, value - risk, steps=10)
+            trial = evaluate(table, theta, here.prices + length * (response @ step), here.temperature)
+            trial = maximise(table, trial, 1e-2 * length * promise, stop, value - risk, steps=10)
             # Prices that are still climbing make G look lower than it is.
-            found = risk + trial.value + trial.gradient @ newton_step(table, trial, trial.gradient)
-            if found <= value - 1e-4 * expected and refutation(reading.table, theta) is None:
-                break
-            if stop() or expected < 0.01 * tolerance:
-                return
-            length /= 4
-        dual, value, step, before = trial, risk + trial.value, length * step, gradient
-        yield dual
-        gradient, longest = slope(dual), 4 * expected
-        if iteration % max(8, len(step)) == 0:
-            inverse, response = _second_order(reading, table, dual)
-        elif (bend := step @ (gradient - before)) > 0:
-            turn = np.eye(len(step)) - np.outer(step, gradient - before) / bend
-            inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
+            found = risk + trial.value + trial.gradient @ solve_curvature(table, trial, trial.gradient)
+            is_reachable = found < value and refutation(reading.table, theta) is None
+            return (trial, length * step, gradient), found - value if is_reachable else length * promise
+
+        # G has a singularity at w = 0, so no step changes w by more than its own length.
+        reach = np.linalg.norm(basis[:-1] @ step) * reciprocal(np.linalg.norm(here.theta[:-1]))
+        return NewtonStep(promise, move, min(1 / max(1.0, float(reach)), most_promised / promise))
+
+    return damped_newton((start, None, np.zeros(0)), propose, 100)[0][0]
 
 
-def _second_order(reading: Reading, table: EditTable, dual: Dual) -> tuple[Array, Array]:
-    """Return a positive inverse Hessian in η, and how the maximiser ν moves with η."""
+def _preconditioned(reading: Reading, table: EditTable, dual: Dual) -> tuple[Array, Array]:
+    """Return a basis of the models in which the Hessian is about ±1, and how the prices move along it."""
     basis, theta = reading.models.basis, dual.theta
     sample = table.sample @ basis[:-1] + basis[-1]
     reach = np.linalg.norm(basis[:-1], axis=0) * reciprocal(np.linalg.norm(theta[:-1]))
@@ -218,9 +226,10 @@ def _second_order(reading: Reading, table: EditTable, dual: Dual) -> tuple[Array
         moved = evaluate(table, theta + step * direction, dual.prices, dual.temperature, curvature=False)
         direct.append((reading.risk_gradient(moved.theta) + moved.by_theta - here) @ basis / step)
         crossed.append((moved.gradient - dual.gradient) / step)
-    response = newton_step(table, dual, np.transpose(crossed))
+    response = solve_curvature(table, dual, np.transpose(crossed))
     hessian = np.nan_to_num(direct + crossed @ response) * np.outer(steps, steps)
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     vectors *= steps[:, None]
     sizes = np.maximum(np.abs(values), 1e-10 * np.abs(values).max())
-    return (vectors * reciprocal(sizes)) @ vectors.T, response
+    root = vectors * np.sqrt(reciprocal(sizes))
+    return basis @ root, response @ root
