@@ -7,16 +7,15 @@ from types import MappingProxyType
 import numpy as np
 
 from bilevel.arrays import Point
-from bilevel.bounds import Certificate, best_certificate
+from bilevel.bounds import Certificate
 from bilevel.methods.base import Proposal, Run
-from bilevel.modelling.evaluation import evaluate, reaches_floor
+from bilevel.methods.bounding import closes_gap, unless_beaten, with_best_bound
+from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
 from bilevel.modelling.worst_tie import untied, worst_tie
 from bilevel.result import Evaluation, Result, Status, relative_gap
 
-#: A checked value may undercut a bound by this much, relatively, through the feasibility tolerance alone.
-_UNDERCUT = 1e-4
 #: The share of its value that an attack may give up to hold for every tied response.
 _TIE_ALLOWANCE = 1e-4
 
@@ -25,7 +24,7 @@ def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_
     """Grade the proposal. Its status is lowered, or raised to "optimal", by what the check finds."""
     solve_time, began = run.elapsed, time.perf_counter()
     found, claim = _checked(form, run, proposal)
-    claim = _with_bound(form, run, claim, found)
+    claim = with_best_bound(form, run, claim, found)
     if found is not None and not claim.interrupted:
         found, claim = _without_ties(form, run, claim, found)
     value, gap = None if found is None else found.value, None
@@ -36,6 +35,8 @@ def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_
         gap = relative_gap(form.sense * found.value, bound, claim.resolution)
     elif claim.status != Status.NOT_FOUND:
         bound = None
+    if bound is not None and isinstance(claim.certificate, Certificate) and claim.certificate.proof:
+        claim = claim.noting(f"The bound rests on {claim.certificate.proof}.")
     if claim.status == Status.NOT_FOUND:
         claim = claim.noting("No feasible point was found. That does not prove that there is none.")
     if claim.interrupted:
@@ -86,42 +87,6 @@ def _checked(form: Form, run: Run, claim: Proposal) -> tuple[Evaluation | None, 
     return min(passed, key=lambda found: form.sense * found.value), replace(claim, status=Status.FEASIBLE)
 
 
-def _with_bound(form: Form, run: Run, claim: Proposal, found: Evaluation | None) -> Proposal:
-    """Return the proposal with the highest bound that the method, the signs or another proof gives."""
-    if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
-        return claim
-    value = np.inf if found is None else form.sense * found.value
-    if found is not None and reaches_floor(form, found):
-        return replace(claim, bound=min(form.floor, value), resolution=abs(value - form.floor))
-    claim = _unless_beaten(claim, value)
-    has_gap = (
-        claim.bound is None or not relative_gap(value, claim.bound, claim.resolution) <= run.gap_tolerance
-    )
-    if not (has_gap and run.prove) or claim.interrupted:
-        return claim
-    known = claim.certificate if isinstance(claim.certificate, Certificate) else None
-    try:
-        proved = form.with_learners if form.shares_proofs else form
-        best = best_certificate(
-            proved,
-            found
-            if found is None or proved is form
-            else evaluate(proved, found.solution, run.feasibility_tolerance),
-            prove=run.prove,
-            known=known,
-            seconds=run.seconds_left,
-            gap_tolerance=run.gap_tolerance,
-        )
-    except KeyboardInterrupt:
-        return replace(claim, interrupted=True)
-    if best is None or best.bound <= (-np.inf if claim.bound is None else claim.bound):
-        return claim
-    if best.bound == np.inf and found is None:
-        notes = (f"No attack exists, by {best.proof}.",)
-        return replace(claim, status=Status.INFEASIBLE, bound=None, certificate=best, notes=notes)
-    return _unless_beaten(replace(claim, bound=best.bound, certificate=best), value)
-
-
 def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> tuple[Evaluation, Proposal]:
     """Move an attack that needs one of several tied responses to where it holds for all, or else say so.
 
@@ -132,22 +97,12 @@ def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> t
         return found, claim
     has_learner, has_failed = bool(form.written_learners), worst.failed_goal is not None
     allowances = [_TIE_ALLOWANCE * abs(value)] if has_learner or has_failed else []
-    if claim.bound is not None and relative_gap(value, claim.bound, claim.resolution) <= run.gap_tolerance:
+    if claim.bound is not None and closes_gap(claim, value, run):
         # Only an attack on a learner that would fail is worth the loss of a proof.
         within_gap = (run.gap_tolerance * abs(value) - (value - claim.bound)) / 2
         allowances = [within_gap, *allowances][: len(allowances) + (has_learner and has_failed)]
     for allowance in allowances:
         if (moved := untied(form, found, worst, allowance, tolerance, lambda: run.expired)) is not None:
             note = "The point was moved a little, so that it does not count on one of several tied responses."
-            return moved, _unless_beaten(claim, form.sense * moved.value).noting(note)
+            return moved, unless_beaten(claim, form.sense * moved.value).noting(note)
     return found, claim.noting(worst.describe())
-
-
-def _unless_beaten(claim: Proposal, value: float) -> Proposal:
-    """Move a bound down to a checked value that is just below it; withdraw it if the value is far below."""
-    if claim.bound is None or claim.bound <= value:
-        return claim
-    if relative_gap(value, claim.bound, claim.resolution) <= _UNDERCUT:
-        return replace(claim, bound=value)
-    note = "A bound is withdrawn: the checked point is better, so rounding has spoilt it."
-    return replace(claim, bound=None, certificate=None).noting(note)

@@ -64,6 +64,13 @@ def solve_cone_program(
     return replace(best, bound=bound, reason=reason)
 
 
+def checked_bound(program: ConeProgram, x: Array, z: Array) -> float:
+    """Return the lower bound that anyone's solution and multipliers prove, or -inf. It calls no solver."""
+    scaling = scaling_for(program)
+    bound = evidence.dual_bound(scaling.apply(program), x / scaling.columns, scaling.scaled_multipliers(z))
+    return float(program.offset + scaling.unit * bound)
+
+
 class _Settings(NamedTuple):
     solver: str
     deadline: float

@@ -30,13 +30,8 @@ def solve(
     began = time.perf_counter()
     if not problem.variables():
         problem = cp.Problem(problem.objective, [*problem.constraints, cp.Variable() == 0])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Defaulting to the SCIPY backend")
-        data, chain, inverse = problem.get_problem_data(
-            cp.CLARABEL, canon_backend=canon_backend, solver_opts={}
-        )
+    program, chain, inverse = _compiled(problem, canon_backend)
     left = None if seconds is None else seconds - (time.perf_counter() - began)
-    program = _cone_program(data, float(inverse[-1]["offset"]))
     outcome = solve_cone_program(program, solver, left, **settings)
     if outcome.is_solved:
         value = outcome.value - program.offset
@@ -45,6 +40,20 @@ def solve(
         )
         problem.unpack_results(solution, chain, inverse)
     return outcome
+
+
+def cone_program_of(problem: cp.Problem, canon_backend: str | None = None) -> ConeProgram:
+    """Return the problem as a minimisation over cones. cvxpy chooses the order of the columns."""
+    return _compiled(problem, canon_backend)[0]
+
+
+def _compiled(problem: cp.Problem, canon_backend: str | None) -> tuple[ConeProgram, Any, Any]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Defaulting to the SCIPY backend")
+        data, chain, inverse = problem.get_problem_data(
+            cp.CLARABEL, canon_backend=canon_backend, solver_opts={}
+        )
+    return _cone_program(data, float(inverse[-1]["offset"])), chain, inverse
 
 
 def _cone_program(data: dict[str, Any], offset: float) -> ConeProgram:

@@ -12,9 +12,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from bilevel.arrays import Array
-from bilevel.solvers import ConeProgram, Cones, evidence, solve_cone_program
-from bilevel.solvers.problems import _cone_program
-from bilevel.solvers.scaling import scaling_for
+from bilevel.solvers import ConeProgram, Cones, checked_bound, cone_program_of, solve_cone_program
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +31,7 @@ class RowRegion:
 
     def least(self, direction: Array, witness: Array) -> float:
         """Return the lower bound on that product which the witness proves, or -inf. It calls no solver."""
-        program = self._along(direction)
-        scaling, (x, z) = scaling_for(program), np.split(witness, [len(program.q)])
-        scaled = scaling.apply(program), x / scaling.columns, scaling.scaled_multipliers(z)
-        return float(scaling.unit * evidence.dual_bound(*scaled))
+        return checked_bound(self._along(direction), *np.split(witness, [len(self.program.q)]))
 
     def dual_bound(self, direction: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Return a lower bound on that product in cvxpy, which uses only linear and second-order cones."""
@@ -80,9 +75,7 @@ def row_regions(rows: cp.Expression, constraints: list[cp.Constraint]) -> list[R
     # The objective only marks the columns that cvxpy gives to the copy.
     copy, marks = cp.Variable(rows.shape), np.arange(1.0, rows.size + 1).reshape(rows.shape)
     problem = cp.Problem(cp.Minimize(cp.sum(cp.multiply(marks, copy))), [copy == rows, *constraints])
-    program = _cone_program(
-        problem.get_problem_data(cp.CLARABEL, canon_backend="SCIPY", solver_opts={})[0], 0.0
-    )
+    program = cone_program_of(problem, "SCIPY")
     columns, owner = np.argsort(program.q)[-rows.size :].reshape(rows.shape), program.cones.owner
     # A graph on the columns, the cones and the inserted rows.
     entries, (height, width) = program.A.tocoo(), program.A.shape
