@@ -14,6 +14,7 @@ from cvxpy.atoms.affine.wraps import Wrap, nonneg_wrap, nonpos_wrap, symmetric_w
 from cvxpy.atoms.atom import Atom
 from cvxpy.atoms.axis_atom import AxisAtom
 from cvxpy.atoms.elementwise.elementwise import Elementwise
+from cvxpy.atoms.elementwise.huber import HuberAtom
 from cvxpy.constraints import Equality, Inequality
 from cvxpy.expressions.leaf import Leaf
 from cvxpy.utilities.canonical import Canonical
@@ -28,6 +29,7 @@ __all__ = [
     "Elementwise",
     "Equality",
     "Hstack",
+    "HuberAtom",
     "Inequality",
     "Leaf",
     "NegExpression",

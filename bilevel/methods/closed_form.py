@@ -10,7 +10,7 @@ import numpy as np
 from bilevel.expressions.regions import STRUCTURES, read_relation
 from bilevel.methods.base import Method, NoOptions, Proposal, Run
 from bilevel.methods.local.steps.iterate import Iterate
-from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.model import StepModel
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.responses import Responses
@@ -43,7 +43,7 @@ def obstacle(form: Form) -> str | None:
 
 def solve(form: Form, run: Run, options: NoOptions) -> Proposal:
     """Apply the formula. Where entries tie in ℓ1, the last one changes."""
-    (effort,), model = form.effort.penalties, Model(form)
+    (effort,), model = form.effort.penalties, StepModel(form)
     variable, (goal,) = effort.variable, model.requirements
     centre = np.broadcast_to(effort.centre, variable.shape)
     responses = Responses(form, {variable: centre})

@@ -15,9 +15,8 @@ from bilevel.expressions.values import current_values
 from bilevel.methods.base import Method, NoOptions, Proposal, Run
 from bilevel.methods.local.steps.general import step_program, too_large
 from bilevel.methods.local.steps.iterate import Iterate
-from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.sparsity import untouched
-from bilevel.methods.local.steps.step import Weights
 from bilevel.modelling.evaluation import evaluate
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
@@ -63,7 +62,7 @@ def _has_choice(form: Form) -> bool:
 
 def reservation(form: Form) -> str | None:
     """Leave a program that is too large for cvxpy to the low-rank steps of "scp"."""
-    return None if _has_choice(form) else too_large(Model(form, "all"))
+    return None if _has_choice(form) else too_large(StepModel(form, "all"))
 
 
 def solve(form: Form, run: Run, options: NoOptions) -> Proposal:
@@ -111,9 +110,8 @@ def _solve_reduced(
     form: Form, responses: Responses, run: Run, solver: str = "CLARABEL", *, prove: bool = False
 ) -> tuple[Outcome, Point | None]:
     """Substitute θ = θ₀ + J(v - v₀), which is exact here, and solve for the change v - v₀."""
-    iterate = Iterate(Model(form, "all"), responses)
-    units = {variable: np.ones(()) for variable in form.leaders}
-    program = step_program(iterate, Weights(0.0, units, [], 1.0), units, hard=True)
+    iterate = Iterate(StepModel(form, "all"), responses)
+    program = step_program(iterate)
     found = solvers.solve(program.problem, solver, run.seconds_left, prove=prove)
     return found, program.point() if found.is_solved else None
 

@@ -1,6 +1,7 @@
 """All of a problem's followers, solved at one leader point."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import cvxpy as cp
 import numpy as np
@@ -8,20 +9,15 @@ from scipy.linalg import block_diag
 
 from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
 from bilevel.expressions.derivatives import gradient_at
-from bilevel.followers.base import Follower, Response
-from bilevel.followers.learners.regression import Lasso
+from bilevel.followers.base import Response
 from bilevel.modelling.form import Form
-
-
-def stages(follower: Follower) -> tuple[float, ...]:
-    """Return the follower's falling amounts of smoothing."""
-    return follower.leaks if isinstance(follower, Lasso) else follower.smoothing_schedule
 
 
 class Responses(Response):
     """The joint response θ(v) to the leader's point v, chained where one follower feeds another.
 
     `level` indexes each follower's `stages`; None, or past its end, is the true follower.
+    With an `accuracy`, iterative fits may stop there, and give up after `seconds`.
     `point` holds the leader's values and the followers'.
     """
 
@@ -32,16 +28,21 @@ class Responses(Response):
         *,
         warm: "Responses | None" = None,
         level: int | None = None,
+        accuracy: float = 0.0,
+        seconds: float | None = None,
     ) -> None:
         self.form = form
         self.leader_point: Point = {variable: leader_point[variable] for variable in form.leaders}
         self.point = dict(self.leader_point)
         self.parts: list[Response] = []
         for k, follower in enumerate(form.followers):
-            widths = () if level is None else stages(follower)[level:]
-            part = follower.respond(
-                self.point, warm=warm and warm.parts[k], smoothing=widths[0] if widths else 0.0
+            widths = () if level is None else follower.stages[level:]
+            respond = (
+                partial(follower.approximate, accuracy=accuracy, seconds=seconds)
+                if accuracy
+                else follower.respond
             )
+            part = respond(self.point, warm=warm and warm.parts[k], smoothing=widths[0] if widths else 0.0)
             self.parts.append(part)
             self.point.update(part.values)
         self.values = {variable: self.point[variable] for variable in form.model_variables}
@@ -69,6 +70,14 @@ class Responses(Response):
             return self.parts[0].push_rows(variable, rows, moves)
         return super().push_rows(variable, rows, moves)
 
+    def value_gradient(self) -> Point:
+        total: Point = {}
+        for part in self.parts:
+            accumulate(
+                total, {v: slope for v, slope in part.value_gradient().items() if v in self.leader_point}
+            )
+        return total
+
     def scale(self) -> Array:
         return np.concatenate([np.zeros(0), *map(self.form.scale_of, self.parts)])
 
@@ -77,7 +86,7 @@ class Responses(Response):
 
     def total_gradient(self, expression: cp.Expression, cotangent: Array | float = 1.0) -> Point:
         """Return d/dv of `sum(cotangent * expression)`, ∂/∂v + Jᵀ ∂/∂θ, for each leader variable v."""
-        partial = gradient_at(expression, self.point, cotangent)
-        through_model = self.pull(flatten(partial, self.form.model_variables))
-        total = accumulate(through_model, {v: partial[v] for v in self.form.leaders if v in partial})
+        direct = gradient_at(expression, self.point, cotangent)
+        through_model = self.pull(flatten(direct, self.form.model_variables))
+        total = accumulate(through_model, {v: direct[v] for v in self.form.leaders if v in direct})
         return {v: np.array(total[v]) if v in total else np.zeros(v.shape) for v in self.form.leaders}

@@ -40,7 +40,7 @@ def within_limits(reading: Reading, attack: Attack, time_limit: float | None) ->
         *(freeze_parameters(substitute(limit, copies)) for limit in form.limits if read_box(limit) is None),
     ]
     for variable, box in form.region.boxes.items():
-        constraints += box_constraints(copies[variable], box, 1.0)
+        constraints += box_constraints(copies[variable], box)
     effort = sum(freeze_parameters(substitute(term.scaled(), copies)) for term in form.effort_terms)
     problem = sound_problem(cp.Minimize(effort / attack.cost), [c for c in constraints if c.size])
     if not problem.is_dcp() or solve_accurately(problem, "CLARABEL", time_limit) not in SOLVED:

@@ -30,7 +30,7 @@ def test_agrees_with_a_black_box_search_on_scikit_learn():
         return np.sum((coef + 0.2) ** 2) / 2 + 0.1 * np.sum((flat - small.ravel()) ** 2)
 
     X, problem = soft_attack(lambda D: 0.1 * cp.sum_squares(D), X0=small, y=y, target=-0.2)
-    result = problem.solve("scp")
+    result = problem.solve("scp", prove=False)
     assert result.status == "local"
     assert result.value == pytest.approx(truth(X.value.ravel()), rel=1e-8)
     assert result.value == pytest.approx(minimize(truth, small.ravel(), tol=1e-4).fun, rel=1e-5)
@@ -190,9 +190,9 @@ def test_the_gradient_method_takes_the_papers_steps():
 
 
 def test_a_step_too_large_for_cvxpy_is_refused_with_its_size():
-    data, y = classification(6000, 40)
-    _, problem = soft_attack(lambda D: cp.sum(cp.huber(D)), X0=data, y=y, target=0)
-    with pytest.raises(bl.TooLargeError, match=r"240,000 variables.*fewer rows"):
+    data, y = classification(3000, 20)
+    _, problem = soft_attack(lambda D: cp.sum(cp.abs(cp.diff(D))), X0=data, y=y, target=0)
+    with pytest.raises(bl.TooLargeError, match=r"60,000 variables.*fewer rows"):
         problem.solve()
 
 

@@ -1,5 +1,7 @@
 """The low-rank step against cvxpy's solution of `Problem.convexify()`."""
 
+from itertools import cycle
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from bilevel.methods.local.steps import low_rank
 from bilevel.methods.local.steps.general import GeneralStepper
 from bilevel.methods.local.steps.iterate import Iterate
 from bilevel.methods.local.steps.low_rank import LowRankStepper, low_rank_stepper
-from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.setup import first_weights
 from bilevel.modelling.responses import Responses
 from tests.cases import classification
@@ -37,6 +39,21 @@ EFFORTS = {
     "ball": lambda D: (0, [cp.norm(D, "fro") <= 1]),
     "l1 ball in a box": lambda D: (0, [cp.sum(cp.abs(D)) <= 6, cp.abs(D) <= 0.5]),
     "row balls": lambda D: (0.01 * cp.sum_squares(D), [cp.norm(D, 2, axis=1) <= W[:, 0] / 4]),
+    "largest entry": lambda D: (cp.max(cp.abs(D)), []),
+    "weighted largest entry in a box": lambda D: (0.3 * cp.norm_inf(cp.multiply(W, D)), [D >= -W / 20]),
+    "largest row": lambda D: (0.5 * cp.max(cp.norm(D, 2, axis=1)), []),
+    "largest column in a box": lambda D: (0.2 * cp.norm_inf(cp.norm(D, 2, axis=0)), [cp.abs(D) <= 0.2]),
+    "huber": lambda D: (0.05 * cp.sum(cp.multiply(W, cp.huber(2 * D, 0.1))) + 0.01 * cp.sum(cp.abs(D)), []),
+    "box, balls and slabs": lambda D: (
+        0,
+        [
+            cp.abs(D) <= 0.25,
+            cp.norm(D, 2, axis=1) <= 0.35,
+            cp.abs(D[:20] @ W[0] - 0.05) <= 0.1,
+            D[20:] @ W[1] >= 0,
+        ],
+    ),
+    "ball and a total": lambda D: (0, [cp.norm(D, "fro") <= 1, cp.sum(cp.multiply(W, D)) == 1]),
     "column sums kept": lambda D: (0.05 * cp.sum_squares(D), [cp.sum(D[:10], axis=0) == 0]),
 }
 RISKS = {
@@ -48,6 +65,13 @@ RISKS = {
     "goals and target": lambda m: (cp.sum_squares(m.coef), [m.coef[:2] >= 0.7, m.intercept == 0.2]),
 }
 
+# Each effort meets a smooth risk, a goal, and one of the others in turn.
+PAIRS = [
+    (effort, risk)
+    for effort, other in zip(EFFORTS, cycle(["l1 target", "norm", "loss", "goals and target"]))
+    for risk in ("target", "goal", other)
+]
+
 
 def build(effort, risk):
     X = cp.Variable(X0.shape)
@@ -55,7 +79,7 @@ def build(effort, risk):
     (cost, limits), (harm, goals) = EFFORTS[effort](X - X0), RISKS[risk](model)
     X.value = X0 + 0.02 * np.random.default_rng(3).normal(size=X0.shape)
     problem = bl.Problem(cp.Minimize(harm + cost), [model, *limits, *goals])
-    iterate = Iterate(Model(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
+    iterate = Iterate(StepModel(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
     return X, problem, iterate
 
 
@@ -64,12 +88,12 @@ def solved(step):
 
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
-@pytest.mark.parametrize("risk", RISKS)
-@pytest.mark.parametrize("effort", EFFORTS)
+@pytest.mark.parametrize(("effort", "risk"), PAIRS)
 def test_the_fast_step_solves_the_convexified_problem(effort, risk):
     X, problem, iterate = build(effort, risk)
     stepper = low_rank_stepper(iterate.model)
     assert isinstance(stepper, LowRankStepper)
+    assert (effort == "column sums kept") == any(not item.is_goal for item in iterate.model.requirements)
     fast = stepper.step(iterate, first_weights(iterate)._replace(proximal=0.1)).point[X]
     solved(problem.convexify(proximal=0.1))
     # An interior-point solver finds a minimiser to about the square root of its gap.
@@ -100,12 +124,13 @@ def test_a_step_on_few_rows_is_the_step_on_all(effort, risk, monkeypatch):
     (cost, limits), (harm, goals) = effort(X - data), RISKS[risk](model)
     problem = bl.Problem(cp.Minimize(harm + cost), [model, *limits, *goals])
     X.value = data + 0.1 * (np.arange(300) < 3)[:, None]
-    iterate = Iterate(Model(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
+    iterate = Iterate(StepModel(problem.normal_form()), Responses(problem.normal_form(), {X: X.value}))
     weights = first_weights(iterate)._replace(proximal=0.01)
     monkeypatch.setattr(low_rank, "_LARGE", 0)
     stepper = low_rank_stepper(iterate.model)
-    # The first step has no price to start from, so it takes all rows.
-    on_all, on_few = (stepper.step(iterate, weights).point[X] for _ in range(2))
+    on_few = stepper.step(iterate, weights).point[X]
+    monkeypatch.setattr(low_rank, "_LARGE", np.inf)
+    on_all = low_rank_stepper(iterate.model).step(iterate, weights).point[X]
     assert 0 < np.any(on_all != data, axis=1).sum() < 35
     assert_allclose(on_few, on_all, atol=1e-4)
 
@@ -116,9 +141,9 @@ def test_a_step_that_is_compiled_once_equals_one_that_is_compiled_afresh(solver,
     rows, new = rng.normal(size=(40, 3)), cp.Variable((4, 3), bounds=[-2, 2])
     labels = np.sign(rows[:, 0] + rng.normal(size=40))
     model = bl.LogisticRegression(cp.vstack([rows, new]), np.append(labels, [1, 1, -1, -1]))
-    problem = bl.Problem(cp.Maximize(model.loss(rows, labels)), [model, cp.sum(new, axis=1) <= 0.5])
-    once = problem.solve("scp", solver=solver, max_iterations=4)
+    problem = bl.Problem(cp.Maximize(model.loss(rows, labels)), [model, new @ W[:3, :2] <= 0.5])
+    once = problem.solve("scp", solver=solver, max_iterations=4, restarts=0)
     monkeypatch.setattr("bilevel.methods.local.steps.general._MOST_PARAMETERS", 0)
-    afresh = problem.solve("scp", solver=solver, max_iterations=4)
+    afresh = problem.solve("scp", solver=solver, max_iterations=4, restarts=0)
     assert len(once.history) == 5
     np.testing.assert_allclose(once.solution[new], afresh.solution[new], atol=1e-5)

@@ -6,35 +6,32 @@ from dataclasses import dataclass
 import cvxpy as cp
 import numpy as np
 
-from bilevel.errors import MethodError, NoResponseError, TooLargeError
+from bilevel.errors import MethodError, ModelError, TooLargeError
 from bilevel.methods.base import Method, Proposal, Run
-from bilevel.methods.local.scp.restoration import restored
-from bilevel.methods.local.scp.search import Search
-from bilevel.methods.local.scp.starts import leaks, may_be_saddle, nudged, off_the_flat, scattered
+from bilevel.methods.local.race import finalists
+from bilevel.methods.local.scp.descent import LEEWAY, ScpDescent, StepBudget
+from bilevel.methods.local.starts import Starts
 from bilevel.methods.local.steps.general import step_program, too_large
 from bilevel.methods.local.steps.iterate import Iterate
-from bilevel.methods.local.steps.model import Model
-from bilevel.methods.local.steps.setup import (
-    choose_stepper,
-    first_iterate,
-    first_weights,
-    local_obstacle,
-    require_budget,
-)
+from bilevel.methods.local.steps.model import StepModel
+from bilevel.methods.local.steps.setup import NO_POINT, first_weights, local_obstacle, require_budget
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.result import Status
 
-#: The tolerance and the most steps for a smoothed follower, whose optimum is only the next stage's start.
-_ROUGH_TOLERANCE, _ROUGH_STEPS = 3e-5, 40
-#: The same after the first stage, if the whole objective is linearised: such steps soon only creep.
-_BARE_STEPS = 15
-#: The steps taken after a nudge however little they promise: beside a saddle, the first ones are tiny.
-_ESCAPE_STEPS = 8
-#: A leader with at most this many entries is polished further: steps are cheap, and users read its digits.
-_FEW_ENTRIES = 20
-#: The further starts if no feasible point is found, and the most entries of a leader that gets them.
-_RESTARTS, _RESTARTED_ENTRIES = 3, 1000
+#: The default tolerances. The finer is for few leader entries: steps are cheap, and users read the digits.
+_TOLERANCE, _FINE_TOLERANCE, _FEW_ENTRIES = 1e-6, 1e-9, 20
+#: An answer is perturbed by this share of the natural length, and steps follow however little they promise.
+_PERTURBATION, _ESCAPE_STEPS = 1e-2, 8
+#: It is "local" if they gain less than this share of the objective.
+GAIN = 1e-4
+#: How often the search goes on from a better point before it gives up that claim.
+_ESCAPES = 10
+
+_PLATEAU = (
+    "The search ended on a plateau, where the leader's variables have no influence on the followers. "
+    "Raise restarts=, or give another start=."
+)
 
 
 @dataclass(frozen=True)
@@ -42,114 +39,107 @@ class Options:
     """The options of "scp".
 
     Attributes:
-        max_iterations: The most steps, smoothed stages included.
+        max_iterations: The most steps after the race, smoothed stages included.
         tolerance: Stop when a step promises less than this share of the objective. By default 1e-6, or 1e-9
             for a leader of a few entries.
         smoothing: Round off a follower's kinks first, and sharpen them stage by stage.
+        restarts: How many further starts are raced against the first; see `race.finalists`.
     """
 
     max_iterations: int = 1000
     tolerance: float | None = None
     smoothing: bool = True
+    restarts: int | None = None
 
     def __post_init__(self) -> None:
-        if not (self.max_iterations >= 0 and (self.tolerance is None or self.tolerance >= 0)):
-            raise MethodError("max_iterations and tolerance must be at least 0.")
+        if not (self.max_iterations >= 0 and (self.tolerance or 0) >= 0 and (self.restarts or 0) >= 0):
+            raise MethodError("max_iterations, tolerance and restarts must be at least 0.")
 
 
 def solve(form: Form, run: Run, options: Options) -> Proposal:
-    """Descend through the smoothed stages, then on the true followers."""
-    if any(np.any(lower > upper) for lower, upper in form.region.boxes.values()):
-        return Proposal(Status.INFEASIBLE, notes=("A lower bound is above its upper bound.",))
+    """Descend from the most promising start, and test whether the answer is a local optimum."""
     require_budget(form)
-    model, steps, tolerance = Model(form), options.max_iterations, options.tolerance
-    size = sum(variable.size for variable in form.leaders)
-    if tolerance is None:
-        tolerance = 1e-9 if size <= _FEW_ENTRIES else 1e-6
-    stepper = choose_stepper(model, run.solver)
-    search = Search(stepper, off_the_flat(first_iterate(model, run.start), run), run, steps)
-    first = search.iterate.responses.values
-    levels = (
-        max((len(follower.smoothing_schedule) for follower in form.followers), default=0) * options.smoothing
+    starts, budget = Starts(StepModel(form), run), StepBudget(run, options.max_iterations)
+    if starts.point is None:
+        return NO_POINT
+    tolerance = _default_tolerance(form, run) if options.tolerance is None else options.tolerance
+    levels = max((len(follower.stages) for follower in form.followers), default=0) * options.smoothing
+    for descent in finalists(starts, lambda start: ScpDescent(start, budget, levels), options.restarts):
+        descent.finish(tolerance)
+        if not budget.remains or (run.best is not None and _has_progressed(run, descent)):
+            break
+    if budget.is_infeasible:
+        return NO_POINT
+    descent, doubt = _settle(descent, starts, tolerance)
+    # The best point recorded may owe a little of its value to the feasibility tolerance.
+    point = (
+        descent.iterate.leader
+        if run.best is None or descent.is_best(1e-5 * bool(descent.prices))
+        else run.best
     )
-    converged = _through_stages(search, levels, tolerance, steps)
-    if search.steps_left == steps and search.may_go_on and not run.has_own_start and may_be_saddle(search):
-        search = Search(stepper, first_iterate(model, nudged(form, run)), run, steps)
-        search.descend(0.0, _ESCAPE_STEPS)
-        converged = _through_stages(search, levels, tolerance, steps)
-    if options.smoothing and not levels and search.may_go_on and (n_stages := leaks(search, first)):
-        search = Search(stepper, first_iterate(model, run.start), run, search.steps_left)
-        converged = _through_stages(search, n_stages, tolerance, steps)
-    rng = np.random.default_rng(run.seed)
-    for _ in range(_RESTARTS if levels and size <= _RESTARTED_ENTRIES else 0):
-        # At a kink a goal can stay just out of reach, although other starts meet it.
-        if run.best is None and search.may_go_on and not run.has_own_start:
-            with suppress(NoResponseError):
-                search = Search(stepper, first_iterate(model, scattered(search, rng)), run, search.steps_left)
-                converged = _through_stages(search, levels, tolerance, steps)
-    if search.is_infeasible:
-        notes = ("The leader's own constraints admit no point.",)
-        return Proposal(Status.INFEASIBLE, solver=stepper.solver, notes=notes)
-    if run.best is not None and search.may_go_on and not _is_near_best(search, 1e-3):
-        # Smoothing led somewhere worse than a point already seen.
-        search.enter(None, run.best)
-        converged = search.descend(tolerance, steps, leeway=run.feasibility_tolerance if levels else 0.3)
-    is_last = run.best is None or _is_near_best(search, 1e-5 * bool(model.requirements))
-    status = Status.LOCAL if converged and _is_near_best(search, 1e-3) else Status.FEASIBLE
-    point = search.iterate.leader if is_last else run.best
-    why = () if status == Status.LOCAL or run.expired else (_why_early(search, steps),)
-    return Proposal(status, point, solver=stepper.solver, notes=why)
+    if doubt is None:
+        return Proposal(Status.LOCAL, point, solver=descent.stepper.solver)
+    if budget.steps_left <= 0:
+        doubt = f"It stopped at max_iterations={options.max_iterations}."
+    notes = () if run.expired else (budget.failure or doubt,)
+    return Proposal(Status.FEASIBLE, point, solver=descent.stepper.solver, notes=notes)
 
 
-def _why_early(search: Search, steps: int) -> str:
-    if search.steps_left <= 0:
-        return f"It stopped at max_iterations={steps}."
-    return search.failure or "No step made further progress."
+def _default_tolerance(form: Form, run: Run) -> float:
+    if sum(variable.size for variable in form.leaders) <= _FEW_ENTRIES:
+        return _FINE_TOLERANCE
+    distances = [*form.effort.penalties, *(ball.distance for ball in form.region.balls)]
+    is_round = distances and all(distance.kind != "l1" and distance.axis is None for distance in distances)
+    if run.prove and is_round and not any(follower.stages for follower in form.followers):
+        # Here steps converge fast, and a bound closes the gap only at a point well inside it.
+        return float(np.clip(run.gap_tolerance / 50, _FINE_TOLERANCE, _TOLERANCE))
+    return _TOLERANCE
 
 
-def _through_stages(search: Search, levels: int, tolerance: float, steps: int) -> bool:
-    """Return whether the last stage came to rest at a feasible point."""
-    if not levels:
-        return search.descend(tolerance, steps)
-    first, model = search.weights, search.model
-    is_bare = not (model.kept or model.form.effort_terms or model.form.goals)
-    for level in range(levels):
-        if search.may_go_on:
-            search.enter(level)
-            search.descend(
-                max(tolerance, _ROUGH_TOLERANCE), _BARE_STEPS if level and is_bare else _ROUGH_STEPS
-            )
-    smoothed = search.iterate
-    search.enter(None)
-    if not search.model.form.goals:
-        return search.descend(tolerance, steps)
-    if search.descend(tolerance, _ROUGH_STEPS // 3, leeway=0.01):
-        return True
-    if not search.may_go_on or (point := restored(smoothed, first, search.run)) is None:
-        return search.descend(tolerance, 2 * _ROUGH_STEPS, leeway=0.01)
-    search.enter(None, point)
-    return search.violation <= search.run.feasibility_tolerance
+def _has_progressed(run: Run, descent: ScpDescent) -> bool:
+    """Whether the best point's value differs from the start's, which was then worse or infeasible."""
+    return abs(run.sense * run.history[0].value - run.best_value) > GAIN * descent.scale
 
 
-def _is_near_best(search: Search, share: float) -> bool:
-    run = search.run
-    slack = share * max(abs(run.best_value - search.model.form.constant), 1e-6 * search.weights.worth)
-    slack += search.tolerated_gain
-    return search.violation <= run.feasibility_tolerance and search.iterate.value <= run.best_value + slack
+def _settle(descent: ScpDescent, starts: Starts, tolerance: float) -> tuple[ScpDescent, str | None]:
+    """Go on from the best point seen, until steps from a perturbed copy of it find no better one.
+
+    Return the last descent, and the reason why it may not be at a local optimum, if there is one.
+    """
+    budget, run, gain = descent.budget, descent.run, max(GAIN, 10 * tolerance)
+    has_kinks = any(follower.stages for follower in starts.model.form.followers)
+    for _ in range(_ESCAPES):
+        if run.best is None or not budget.remains:
+            break
+        if not descent.is_best(gain) and (best := starts.at(run.best, descent.iterate, gain=0.0)) is not None:
+            descent = ScpDescent(best, budget)
+            descent.descend(tolerance, budget.steps_left, run.feasibility_tolerance if has_kinks else LEEWAY)
+        if not (descent.is_at_rest and descent.is_best(gain)):
+            break
+        has_progressed = _has_progressed(run, descent)
+        if has_progressed and not (has_kinks or descent.is_stalled):
+            # A smooth descent that has come some way ends at a saddle only by chance.
+            return descent, None
+        if (nearby := starts.near(descent.iterate, _PERTURBATION)) is not None:
+            with suppress(ModelError):  # Some atom may have no derivative there.
+                ScpDescent(nearby, budget).descend(0.0, _ESCAPE_STEPS)
+        if descent.is_best(gain) and budget.remains:
+            is_plateau = not has_progressed and starts.is_plateau(descent.iterate)
+            return descent, _PLATEAU if is_plateau else None
+    return descent, "No step made further progress."
 
 
 def first_step_problem(responses: Responses, proximal: float | None) -> cp.Problem:
     """Return the step at `responses` over the leader's own variables; see `Problem.convexify`."""
-    model = Model(responses.form)
+    model = StepModel(responses.form)
     if (size := too_large(model)) is not None:
         raise TooLargeError(
             f"The step is too large to write out: {size}. Use fewer rows; solve() does not need it."
         )
     iterate = Iterate(model, responses)
     weights = first_weights(iterate)
-    return step_program(
-        iterate, weights if proximal is None else weights._replace(proximal=proximal), None
-    ).problem
+    weights = weights if proximal is None else weights._replace(proximal=proximal)
+    return step_program(iterate, weights, own_variables=True).problem
 
 
 METHOD = Method(

@@ -14,29 +14,30 @@ import numpy as np
 from scipy.optimize import brentq
 
 from bilevel.arrays import Array, Point
-from bilevel.methods.local.steps.jacobian import Jacobian
-from bilevel.methods.local.steps.outer import Answer, Outer
-from bilevel.methods.local.steps.separable import Block, Minimiser, Mobility
+from bilevel.methods.local.steps.jacobian import OutputJacobian
+from bilevel.methods.local.steps.outer import OuterProblem, OuterSolution
+from bilevel.methods.local.steps.prox import ProxJacobian
+from bilevel.methods.local.steps.separable import Minimiser, SeparableBlock
 
 _MOST_ROUNDS = 60
 
 
-class Solved(NamedTuple):
-    """The step's point, its outputs, the answer that priced them, and each radial term's price."""
+class DualSolution(NamedTuple):
+    """The step's point, its outputs, the answer that priced them, and the price of each block's term h."""
 
     point: Point
     outputs: Array
-    answer: Answer
-    radial_prices: Point
+    answer: OuterSolution
+    term_prices: Point
 
 
 @dataclass(frozen=True, eq=False)
-class Dual:
+class StepDual:
     """The step from `here`. `penalties` are μ."""
 
-    outer: Outer
-    jacobian: Jacobian
-    blocks: dict[cp.Variable, Block]
+    outer: OuterProblem
+    jacobian: OutputJacobian
+    blocks: dict[cp.Variable, SeparableBlock]
     here: Point
     penalties: list[Array]
 
@@ -44,7 +45,7 @@ class Dual:
         """Return the minimisers of the smooth terms at a price."""
         return {v: self.blocks[v].target(linear) for v, linear in self.jacobian.pull(price).items()}
 
-    def solve(self, guess: Answer | None) -> Solved:
+    def solve(self, guess: OuterSolution | None) -> DualSolution:
         """Find the right price. `guess` is that of a nearby step."""
         if all(block.is_quadratic for block in self.blocks.values()):
             return self._solve_quadratic()
@@ -54,9 +55,9 @@ class Dual:
 
     @cached_property
     def _free_gram(self) -> Array:
-        return self.jacobian.gram({v: Mobility(1 / block.curvature) for v, block in self.blocks.items()})
+        return self.jacobian.gram({v: ProxJacobian(1 / block.curvature) for v, block in self.blocks.items()})
 
-    def _solve_quadratic(self) -> Solved:
+    def _solve_quadratic(self) -> DualSolution:
         push = self.jacobian.push
         unpriced = self.jacobian.outputs - push(self.here)
         # Summand by summand, so that no array the size of the data is made.
@@ -67,12 +68,12 @@ class Dual:
                 else:
                     unpriced += factor * push({v: array})
         answer = self.outer.solve(self._free_gram, unpriced, self.penalties)
-        return Solved(self.targets(answer.price), answer.outputs, answer, {})
+        return DualSolution(self.targets(answer.price), answer.outputs, answer, {})
 
     def _shrunk(self, targets: Point) -> dict[cp.Variable, Minimiser]:
-        return {v: block.shrink(targets[v]) for v, block in self.blocks.items()}
+        return {v: block.minimiser(targets[v]) for v, block in self.blocks.items()}
 
-    def _conjugate(self, answer: Answer) -> float:
+    def _conjugate(self, answer: OuterSolution) -> float:
         return float(answer.price @ (answer.outputs - self.jacobian.outputs) - answer.value)
 
     def _ascent(self, share: float, targets: Point, turn: Point, cost: float) -> float:
@@ -82,7 +83,7 @@ class Dual:
         )
         return float(sum(np.vdot(turn[v], found[v].value - self.here[v]) for v in found)) - cost
 
-    def _solve_by_newton(self, answer: Answer) -> Solved:
+    def _solve_by_newton(self, answer: OuterSolution) -> DualSolution:
         outer, jacobian, origin = self.outer, self.jacobian, self.jacobian.outputs
         price, cost, damping = answer.price, self._conjugate(answer), 1e-8
         for _ in range(_MOST_ROUNDS):
@@ -95,11 +96,11 @@ class Dual:
             if price is answer.price and miss <= 1e-11 + 1e-6 * reach:
                 break
             # With few free entries the Gram matrix is singular; a trace of the unconstrained one repairs it.
-            gram = jacobian.gram({v: found[v].mobility() for v in found}) + damping * self._free_gram
+            gram = jacobian.gram({v: found[v].jacobian() for v in found}) + damping * self._free_gram
             answer = outer.solve(gram, outputs + gram @ price, self.penalties)
             move, dearer = answer.price - price, self._conjugate(answer) - cost
             first = move @ (outputs - origin) - dearer
-            if first <= 1e-13 * max(outer.worth, abs(cost)) and miss <= 1e-9:
+            if first <= 1e-13 * max(outer.objective_scale, abs(cost)) and miss <= 1e-9:
                 break
             slope = partial(self._ascent, targets=targets, turn=jacobian.pull(move), cost=dearer)
             if first <= 0 or slope(1.0) >= -0.1 * first - 1e-14 * abs(cost) or slope(0.0) <= 0:
@@ -107,4 +108,6 @@ class Dual:
             else:
                 share = brentq(slope, 0.0, 1.0, xtol=1e-14, rtol=0.05, disp=False)
                 price, cost, damping = price + share * move, cost + share * dearer, min(damping * 10, 1e-4)
-        return Solved({v: found[v].value for v in found}, outputs, answer, {v: found[v].price for v in found})
+        return DualSolution(
+            {v: found[v].value for v in found}, outputs, answer, {v: found[v].price for v in found}
+        )

@@ -1,5 +1,6 @@
 """A leader point with its followers solved, and the values and derivatives that a step needs there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,8 @@ from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import Trace, value_at
-from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.model import StepModel
+from bilevel.methods.local.steps.step import StepSolution
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.violations import natural_size, violation
 
@@ -19,7 +21,7 @@ from bilevel.modelling.violations import natural_size, violation
 class Iterate:
     """A leader point with its followers solved, and what a step needs there."""
 
-    model: Model
+    model: StepModel
     responses: Responses
 
     @property
@@ -68,20 +70,28 @@ class Iterate:
         return [self.size_of(item.expression) for item in self.model.requirements]
 
     def violation(self, sizes: list[Array]) -> float:
-        """Return the worst violation of a requirement, relative to its entry in `sizes`, or of a cone."""
+        """Return the worst violation of a requirement, relative to its entry in `sizes`, or of the rest."""
         parts = zip(self.model.requirements, self.levels, sizes, strict=True)
         worst = [float(np.max(item.excess(level) / size)) for item, level, size in parts]
-        return max(
-            [0.0, *worst, *(violation(cone, self.responses.point, self.scales) for cone in self.model.cones)]
-        )
+        return max([self.unpriced_violation, *worst])
+
+    @cached_property
+    def unpriced_violation(self) -> float:
+        """The worst violation of the cones and slabs, which steps keep exactly and so put no price on."""
+        firm = (*self.model.cones, *self.model.slab_limits)
+        return max((violation(limit, self.responses.point, self.scales) for limit in firm), default=0.0)
 
     @cached_property
     def slope(self) -> Point:
         """The total gradient of the linearised terms; a variable that they do not depend on may be absent."""
+        return self.gradient([(expression, weight) for weight, expression in self.model.linearised])
+
+    def gradient(self, seeds: Sequence[tuple[cp.Expression, Array | float]]) -> Point:
+        """Return the total gradient of Σ weights·expression, with one product with Jᵀ."""
         form = self.model.form
         partial: Point = {}
-        for weight, expression in self.model.linearised:
-            accumulate(partial, gradient_at(expression, self.responses.point, weight, trace=self._trace))
+        for expression, weights in seeds:
+            accumulate(partial, gradient_at(expression, self.responses.point, weights, trace=self._trace))
         slope = {variable: partial[variable] for variable in form.leaders if variable in partial}
         if len(slope) < len(partial):
             accumulate(slope, self.responses.pull(flatten(partial, form.model_variables)))
@@ -91,6 +101,10 @@ class Iterate:
         """Return the linearised terms' first-order value at `point`."""
         change = sum(np.vdot(slope, point[v] - self.leader[v]) for v, slope in self.slope.items())
         return self._total(self.model.linearised) + float(change)
+
+    def model_value(self, step: StepSolution) -> float:
+        """Return the objective at the step's point as the step sees it, without penalties."""
+        return self.model.separable_effort(step.point) + step.kept + self.linearised_at(step.point)
 
     def rows(self, outputs: list[cp.Expression], *, without_rounding: bool = False) -> tuple[Array, Point]:
         """Return z₀, shape (k,), and the dense M, as a (k, size) block for each leader variable.

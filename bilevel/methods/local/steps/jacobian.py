@@ -8,14 +8,14 @@ import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate
 from bilevel.followers.base import Response
-from bilevel.methods.local.steps.separable import Mobility
+from bilevel.methods.local.steps.prox import ProxJacobian
 
 #: The most entries of M that are written out at once.
 MOST_WRITTEN = 4_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Jacobian:
+class OutputJacobian:
     """M: the followers' own products for θ, if there are `responses`, above dense rows for the other outputs.
 
     Attributes:
@@ -51,25 +51,25 @@ class Jacobian:
         )
         return {v: np.asarray(total[v]) if v in total else np.zeros(shape) for v, shape in shapes.items()}
 
-    def take(self, variable: cp.Variable, rows: Array) -> "Jacobian":
+    def take(self, variable: cp.Variable, rows: Array) -> "OutputJacobian":
         """Return M on some rows of one variable, written out."""
         dense, width = self.rows[variable][:, rows], variable.size // variable.shape[0]
         if self.responses is not None:
             units = np.tile(np.eye(width), (len(rows), 1)).reshape(-1, *variable.shape[1:])
             columns = self.responses.push_rows(variable, rows.repeat(width), units)
             dense = np.concatenate([columns.reshape(-1, *dense.shape[1:]), dense])
-        return Jacobian(self.outputs, None, {variable: dense})
+        return OutputJacobian(self.outputs, None, {variable: dense})
 
-    def gram(self, mobilities: dict[cp.Variable, Mobility]) -> Array:
+    def gram(self, derivatives: dict[cp.Variable, ProxJacobian]) -> Array:
         """Return M D Mᵀ for the minimiser's derivative -D."""
-        gram = self._diagonal_gram({v: mobility.diagonal for v, mobility in mobilities.items()})
-        for variable, (_, u, gain, axis) in mobilities.items():
-            if u is None or gain is None or not gain.any():
-                continue
-            groups, count = np.flatnonzero(gain), max(1, MOST_WRITTEN // len(gram))
-            for start in range(0, len(groups), count):
-                images = self._images(variable, u, axis, groups[start : start + count])
-                gram += (images * gain.ravel()[groups[start : start + count]]) @ images.T
+        gram = self._diagonal_gram({v: derivative.diagonal for v, derivative in derivatives.items()})
+        count = max(1, MOST_WRITTEN // len(gram))
+        for variable, derivative in derivatives.items():
+            for u, gain, axis in derivative.updates:
+                groups = np.flatnonzero(gain)
+                for start in range(0, len(groups), count):
+                    images = self._images(variable, u, axis, groups[start : start + count])
+                    gram += (images * gain.ravel()[groups[start : start + count]]) @ images.T
         return gram
 
     def _diagonal_gram(self, diagonal: Point) -> Array:

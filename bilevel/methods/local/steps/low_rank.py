@@ -3,15 +3,15 @@
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array
+from bilevel.arrays import Array, Point
 from bilevel.expressions.rewriting import affine_parts
-from bilevel.methods.local.steps.dual import Dual
+from bilevel.methods.local.steps.dual import StepDual
 from bilevel.methods.local.steps.iterate import Iterate
-from bilevel.methods.local.steps.jacobian import Jacobian
-from bilevel.methods.local.steps.model import Model
-from bilevel.methods.local.steps.outer import Answer, Outer
-from bilevel.methods.local.steps.separable import Block, read_blocks
-from bilevel.methods.local.steps.step import Step, Weights
+from bilevel.methods.local.steps.jacobian import OutputJacobian
+from bilevel.methods.local.steps.model import StepModel
+from bilevel.methods.local.steps.outer import OuterProblem, OuterSolution
+from bilevel.methods.local.steps.separable import SeparableBlock, read_blocks
+from bilevel.methods.local.steps.step import StepSolution, StepWeights
 from bilevel.methods.local.steps.working_set import solve_on_few_rows
 
 #: The most outputs, and entries, that may be held as dense rows of M.
@@ -27,45 +27,54 @@ class LowRankStepper:
     solver = None
 
     def __init__(
-        self, model: Model, blocks: dict[cp.Variable, Block], uses_theta: bool, rows: list[cp.Expression]
+        self,
+        model: StepModel,
+        blocks: dict[cp.Variable, SeparableBlock],
+        uses_theta: bool,
+        rows: list[cp.Expression],
     ) -> None:
         self.model, self.blocks, self.uses_theta, self.dense_outputs = model, blocks, uses_theta, rows
         self.outputs = [*(model.form.model_variables if uses_theta else ()), *rows]
         self._moves_few_rows = len(blocks) == 1 and all(
             block.is_sparse and variable.size >= _LARGE for variable, block in blocks.items()
         )
-        self._outer: Outer | None = None
-        self._last: tuple[Answer, list[Array]] | None = None
+        self._outer: OuterProblem | None = None
+        self._last: tuple[OuterSolution, list[Array]] | None = None
 
-    def step(self, iterate: Iterate, weights: Weights, seconds: float | None = None) -> Step:
+    def step(self, iterate: Iterate, weights: StepWeights, seconds: float | None = None) -> StepSolution:
         """Solve the step at `iterate`."""
-        blocks = {
-            v: block.around(iterate.leader[v], weights.proximal * weights.metric[v], iterate.slope.get(v))
-            for v, block in self.blocks.items()
-        }
+
+        def around(metric: Point) -> dict[cp.Variable, SeparableBlock]:
+            return {
+                v: block.around(iterate.leader[v], weights.proximal * metric[v], iterate.slope.get(v))
+                for v, block in self.blocks.items()
+            }
+
+        blocks = around(weights.metric)
         if not self.outputs:
-            point = {v: block.shrink(block.target(np.zeros(v.shape))).value for v, block in blocks.items()}
-            return Step(point, 0.0, [], [])
+            point = {v: block.minimiser(block.target(np.zeros(v.shape))).value for v, block in blocks.items()}
+            return StepSolution(point, 0.0, [], [])
         if self._outer is None:
             sizes = np.concatenate([iterate.size_of(output).ravel() for output in self.outputs])
-            self._outer = Outer(self.model, self.outputs, sizes, weights.worth)
-        dual = Dual(self._outer, self._jacobian(iterate), blocks, iterate.leader, weights.penalties)
+            self._outer = OuterProblem(self.model, self.outputs, sizes, weights.objective_scale)
+        dual = StepDual(self._outer, self._jacobian(iterate), blocks, iterate.leader, weights.penalties)
         guess = self._last[0] if self._last is not None and self._last[1] is weights.penalties else None
-        point, outputs, answer, _ = (
-            solve_on_few_rows(dual, guess) if self._moves_few_rows else dual.solve(guess)
-        )
+        if self._moves_few_rows:
+            point, outputs, answer, _ = solve_on_few_rows(dual, guess, *around(self.model.metric).values())
+        else:
+            point, outputs, answer, _ = dual.solve(guess)
         self._last = answer, weights.penalties
-        return Step(point, *self._outer.parts(outputs), answer.multipliers)
+        return StepSolution(point, *self._outer.parts(outputs), answer.multipliers)
 
-    def _jacobian(self, iterate: Iterate) -> Jacobian:
+    def _jacobian(self, iterate: Iterate) -> OutputJacobian:
         values, flat = iterate.rows(self.dense_outputs)
         rows = {variable: block.reshape(len(values), *variable.shape) for variable, block in flat.items()}
         if not self.uses_theta:
-            return Jacobian(values, None, rows)
-        return Jacobian(np.concatenate([iterate.responses.theta, values]), iterate.responses, rows)
+            return OutputJacobian(values, None, rows)
+        return OutputJacobian(np.concatenate([iterate.responses.theta, values]), iterate.responses, rows)
 
 
-def low_rank_stepper(model: Model) -> LowRankStepper | str:
+def low_rank_stepper(model: StepModel) -> LowRankStepper | str:
     """Return the stepper, or why the step has no such form."""
     form, blocks = model.form, read_blocks(model)
     if isinstance(blocks, str):
@@ -79,7 +88,7 @@ def low_rank_stepper(model: Model) -> LowRankStepper | str:
     is_crowded = size < _LARGE and sum(part.size for part in own) > 3
     is_quadratic = all(block.is_quadratic for block in blocks.values())
     if sum(row.size for row in rows) > _MOST_LEADER_ROWS or (is_crowded and not is_quadratic):
-        return "a term or constraint on the data is not a squared, ℓ1, ℓ2 or group distance, a box or a ball"
+        return "a term or constraint on the data is no recognised effort, box, ball or slab"
     of_theta = model.follower_outputs([part for part in parts if not form.involves_leader(part)])
     needed, theta_size = (sum(item.size for item in items) for items in (of_theta, form.model_variables))
     uses_theta = needed > 3 and 4 * needed >= theta_size

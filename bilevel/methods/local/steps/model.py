@@ -3,7 +3,7 @@ r"""The convex model of a bilevel problem around one point.
 With v₀ the leader's point, a step solves
 
     minimise  kept(v, z) + slope·(v - v₀) + ρ/2 Σ m (v - v₀)² + μ Σ violation(v, z)
-    where     z = z₀ + M (v - v₀),  and v is in its boxes and balls.
+    where     z = z₀ + M (v - v₀),  and v is in its boxes, balls and slabs.
 
 The outputs z are the few quantities through which the followers enter; M is their total derivative.
 """
@@ -20,16 +20,23 @@ from bilevel.expressions.penalties import read_norm
 from bilevel.expressions.regions import read_relation
 from bilevel.expressions.rewriting import affine_parts, freeze_parameters, rewrite, substitute, walk
 from bilevel.expressions.terms import Term
+from bilevel.methods.local.steps.efforts import read_effort
+from bilevel.methods.local.steps.prox import ProxTerm
+from bilevel.methods.local.steps.slabs import Slab, half_spaces, read_slab
 from bilevel.modelling.form import Form
 
-#: Convex terms that would need more outputs than this are linearised: (if quadratic, otherwise).
+#: What would need more outputs than this is linearised: (if quadratic or a constraint, otherwise).
 _MOST_OUTPUTS = (2000, 300)
-#: The most entries of a constraint on log-losses that is linearised. Each is a dense row of M.
+#: The most entries of a convex constraint that is linearised. Each is a dense row of M.
 _FEW = 20
+#: Past this many rows times parameters, a fit costs more than the rest of a step.
+_DEAR_FIT = 200_000
+#: The range of the relative accuracy of an iterative fit.
+_EXACT, _ROUGH = 1e-10, 1e-3
 
 
 class Requirement(NamedTuple):
-    """A constraint `expression <= 0` (or `== 0`) that is neither a box nor a ball.
+    """A constraint `expression <= 0` (or `== 0`) that is no box, ball or slab.
 
     `is_convex` says that a step keeps it as it is. Otherwise the whole expression is an output.
     """
@@ -49,7 +56,7 @@ class Requirement(NamedTuple):
         return np.abs(value) if self.is_equality else np.maximum(value, 0.0)
 
 
-class Model:
+class StepModel:
     """Which terms and constraints a step keeps, and which it linearises. It holds for a whole solve.
 
     `keep` is "all" for every convex term, "none" for a projected gradient step, or "cheap", which also
@@ -58,25 +65,84 @@ class Model:
 
     def __init__(self, form: Form, keep: str = "cheap") -> None:
         self.form, self.keep, self.risk_terms = form, keep, form.risk_terms
-        general = [*form.risk_terms, *(form.effort_terms if keep == "none" else form.effort.others)]
+        self.keeps_effort = keep != "none"
         self.kept: list[Term] = []
         self.linearised: list[Term] = []
-        for term in general:
-            if self._keeps(term):
-                self.kept.append(Term(term.weight, freeze_parameters(term.expression)))
-            else:
-                self.linearised.append(term)
+        self.proximal_efforts: list[ProxTerm] = []
+        #: The efforts that are in neither `kept` nor `linearised`: penalties, slopes and `proximal_efforts`.
+        self.separable_terms: list[Term] = []
+        for term in (*form.risk_terms, *form.effort_terms):
+            self._sort_term(term)
+        self.slabs: dict[cp.Variable, Slab] = {}
+        #: The constraints that `slabs` stand for.
+        self.slab_limits: list[cp.Constraint] = []
+        limits = [freeze_parameters(limit) for limit in form.region.others]
+        for variable in form.leaders:
+            self._read_slab(variable, limits)
         self.requirements: list[Requirement] = []
         self.cones: list[cp.Constraint] = []
-        for constraint in map(freeze_parameters, (*form.goals, *form.region.others)):
+        for constraint in (*map(freeze_parameters, form.goals), *limits):
             if (relation := read_relation(constraint)) is None:
                 self.cones.append(constraint)
-            else:
-                is_dear = keep == "cheap" and constraint.size <= _FEW and _is_exponential(constraint)
-                is_kept = constraint.is_dcp() and not is_dear
+            elif not any(constraint is limit for limit in self.slab_limits):
+                is_kept = constraint.is_dcp() and not self._is_dear(constraint)
                 self.requirements.append(Requirement(*relation, is_kept, form.involves_model(constraint)))
 
-    def rounded(self, width: float) -> "Model":
+    def _sort_term(self, term: Term) -> None:
+        frozen = Term(term.weight, freeze_parameters(term.expression))
+        is_effort = self.keeps_effort and not self.form.involves_model(term.expression)
+        if is_effort and not any(term is other for other in self.form.effort.others):
+            self.separable_terms.append(frozen)
+        elif is_effort and (effort := read_effort(frozen)) is not None:
+            self.separable_terms.append(frozen)
+            self.proximal_efforts.append(effort)
+        elif self._keeps(frozen):
+            self.kept.append(frozen)
+        else:
+            self.linearised.append(term)
+
+    def _read_slab(self, variable: cp.Variable, limits: list[cp.Constraint]) -> None:
+        """Take the linear limits on this variable alone as its slab, if they make one."""
+        own = [limit for limit in limits if [v.id for v in limit.variables()] == [variable.id]]
+        linear = [(limit, sides) for limit in own if (sides := half_spaces(limit))]
+        norms = [ball.distance for ball in self.form.region.balls]
+        norms += [penalty for penalty in self.form.effort.penalties if penalty.kind == "l2"]
+        is_by_rows = all(norm.axis == 1 for norm in norms if norm.variable is variable) and all(
+            effort.is_by_rows for effort in self.proximal_efforts if effort.distance.variable is variable
+        )
+        for axis in ((1, None) if is_by_rows and variable.ndim == 2 else (None,)) if linear else ():
+            if (
+                slab := read_slab(variable, [side for _, sides in linear for side in sides], axis)
+            ) is not None:
+                self.slabs[variable] = slab
+                self.slab_limits += [limit for limit, _ in linear]
+                return
+
+    def _is_dear(self, constraint: cp.Constraint) -> bool:
+        """Whether a convex constraint has few entries, and keeping it would make each step much dearer."""
+        if self.keep == "all" or constraint.size > _FEW:
+            return False
+        count = sum(output.size for output in self.follower_outputs([constraint]))
+        return count > _MOST_OUTPUTS[0] or (self.keep == "cheap" and _is_exponential(constraint))
+
+    @cached_property
+    def has_dear_fits(self) -> bool:
+        """Whether the fits are large enough to be worth saving on."""
+        sizes = (max(f.training_rows, 1) * sum(v.size for v in f.variables) for f in self.form.followers)
+        return sum(sizes) > _DEAR_FIT
+
+    def fit_accuracy(self, gain: float) -> float:
+        """Return how accurate a fit must be to show this relative gain. A goal needs an exact one."""
+        if self.form.goals or not (self.has_dear_fits and self.keeps_effort):
+            return _EXACT
+        return float(np.clip(1e-2 * gain, _EXACT, _ROUGH))
+
+    def separable_effort(self, point: Point) -> float:
+        """Return `separable_terms` plus the objective's constant."""
+        largest = sum(effort.value(point[effort.distance.variable]) for effort in self.proximal_efforts)
+        return self.form.effort_at(point, with_others=False) + largest
+
+    def rounded(self, width: float) -> "StepModel":
         """Return the model with each hinge of the linearised risk as a softplus of this width.
 
         A maximised hinge loss has no slope from the rows that it has yet to reach. The softplus has.
@@ -103,7 +169,7 @@ class Model:
         expression = term.expression
         if expression.is_affine() or _is_exponential(expression):
             return False
-        if not Term(term.weight, freeze_parameters(expression)).is_convex:
+        if not term.is_convex:
             return False
         if not self.form.involves_model(expression):
             return True
@@ -144,24 +210,27 @@ class Model:
     def metric(self) -> Point:
         """The proximal term's weights m: the shape of the effort, else of the budget, else of the box."""
         metric = {variable: np.ones(()) for variable in self.form.leaders}
-        if self.keep == "none":
+        if not self.keeps_effort:
             return metric
         for variable, box in self.form.region.boxes.items():
             if box.is_bounded:
                 metric[variable] = 1 / np.where(box.upper > box.lower, box.upper - box.lower, 1.0) ** 2
-        for distance in (*(ball.distance for ball in self.form.region.balls), *self.form.effort.penalties):
-            weights = distance.weights if distance.kind == "squared" else distance.weights**2
-            if weights.any():
-                metric[distance.variable] = (
-                    np.where(weights > 0, weights, weights[weights > 0].min()) / weights.max()
-                )
+        budgets = [ball.distance for ball in self.form.region.balls]
+        efforts = [*(effort.distance for effort in self.proximal_efforts), *self.form.effort.penalties]
+        for distances in (budgets, efforts):
+            shapes = {d.variable: d.weights if d.kind == "squared" else d.weights**2 for d in distances}
+            # One divisor for all variables, so that their units do not matter.
+            top = max((np.max(weights) for weights in shapes.values()), default=0.0)
+            for variable, weights in shapes.items():
+                if weights.any():
+                    metric[variable] = np.where(weights > 0, weights, weights[weights > 0].min()) / top
         return metric
 
     @cached_property
     def curvature(self) -> Point:
         """The second derivative of the squared efforts in each entry."""
         curvature = {variable: np.zeros(()) for variable in self.form.leaders}
-        for penalty in self.form.effort.penalties if self.keep != "none" else ():
+        for penalty in self.form.effort.penalties if self.keeps_effort else ():
             accumulate(
                 curvature, {penalty.variable: 2 * penalty.weights} if penalty.kind == "squared" else {}
             )

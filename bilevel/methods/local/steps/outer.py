@@ -16,12 +16,12 @@ from bilevel.expressions.affine import AffineMap
 from bilevel.expressions.penalties import read_norm
 from bilevel.expressions.rewriting import sound_problem
 from bilevel.expressions.terms import Term
-from bilevel.methods.local.steps.model import Model
+from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.step import elastic, kept_value, multiplier_of, pieces
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import solve
 
 
-class Answer(NamedTuple):
+class OuterSolution(NamedTuple):
     """The price ν, the outputs z, R(z), and the requirements' multipliers."""
 
     price: Array
@@ -30,14 +30,16 @@ class Answer(NamedTuple):
     multipliers: list[Array]
 
 
-class Outer:
+class OuterProblem:
     """R and its solver: linear algebra for squares, ℓ1 norms and linear goals, else a small cone program.
 
-    `sizes` are the outputs' natural sizes, and `worth` is a natural size for the objective.
+    `sizes` are the outputs' natural sizes, and `objective_scale` is a natural size for the objective.
     """
 
-    def __init__(self, model: Model, outputs: list[cp.Expression], sizes: Array, worth: float) -> None:
-        self.model, self.sizes, self.worth = model, sizes, worth
+    def __init__(
+        self, model: StepModel, outputs: list[cp.Expression], sizes: Array, objective_scale: float
+    ) -> None:
+        self.model, self.sizes, self.objective_scale = model, sizes, objective_scale
         self.z = cp.Variable(len(sizes))
         self.terms, self.expressions, _ = model.over(pieces(self.z, outputs))
         self._program: cp.Problem | None = None
@@ -45,11 +47,7 @@ class Outer:
 
     def _matrix(self, expression: cp.Expression) -> tuple[Array, Array]:
         mapping = AffineMap(expression)
-        if expression.size < self.z.size:
-            rows = [mapping.pull(unit.reshape(expression.shape))[self.z] for unit in np.eye(expression.size)]
-            return np.array(rows), mapping.offset.ravel()
-        columns = [np.asarray(mapping.push({self.z: unit})).ravel() for unit in np.eye(self.z.size)]
-        return np.array(columns).T, mapping.offset.ravel()
+        return mapping.matrix([self.z]), mapping.offset.ravel()
 
     def _read_terms(self) -> bool:
         """Write R as ½ zᵀQz + qᵀz + max over a box of λ of λᵀ(Az + b), if it is that."""
@@ -75,14 +73,14 @@ class Outer:
         """Return the kept terms' value and the requirements' levels."""
         return kept_value(self.terms, self.expressions, {self.z: outputs})
 
-    def solve(self, gram: Array, unpriced: Array, penalties: list[Array]) -> Answer:
+    def solve(self, gram: Array, unpriced: Array, penalties: list[Array]) -> OuterSolution:
         """Return the answer for G = `gram` and ẑ = `unpriced`."""
-        solve = self._solve_polyhedral if self._is_polyhedral else self._solve_conic
-        price, outputs, multipliers = solve(gram, unpriced, penalties)
+        method = self._solve_polyhedral if self._is_polyhedral else self._solve_conic
+        price, outputs, multipliers = method(gram, unpriced, penalties)
         kept, levels = self.parts(outputs)
         requirements = zip(self.model.requirements, penalties, levels, strict=True)
         value = kept + sum(float(np.sum(weight * item.excess(level))) for item, weight, level in requirements)
-        return Answer(price, outputs, value, multipliers)
+        return OuterSolution(price, outputs, value, multipliers)
 
     def _solve_polyhedral(
         self, gram: Array, unpriced: Array, penalties: list[Array]
@@ -114,18 +112,18 @@ class Outer:
             self._program = self._build()
         s = self.sizes
         eigenvalues, vectors = np.linalg.eigh(gram / np.outer(s, s))
-        self._root.value = vectors * np.sqrt(np.maximum(eigenvalues, 0) * self.worth)
+        self._root.value = vectors * np.sqrt(np.maximum(eigenvalues, 0) * self.objective_scale)
         self._unpriced.value = unpriced / s
         for parameter, weight in zip(self._penalties, penalties, strict=True):
-            parameter.value = weight / self.worth
-        if solve_accurately(self._program) not in SOLVED:
+            parameter.value = weight / self.objective_scale
+        if not solve(self._program).is_solved:
             raise SolverError(
                 "Clarabel failed on a step's small problem. Rescale the risk, or name a solver=."
             )
         link, *rest = self._program.constraints
-        price = -link.dual_value * self.worth / s
+        price = -link.dual_value * self.objective_scale / s
         sides = iter(rest)
-        multipliers = [self.worth * multiplier_of(item, sides) for item in self.model.requirements]
+        multipliers = [self.objective_scale * multiplier_of(item, sides) for item in self.model.requirements]
         return price, np.array(self.z.value), multipliers
 
     def _build(self) -> cp.Problem:
@@ -133,7 +131,9 @@ class Outer:
         self._root, self._unpriced, u = cp.Parameter((count, count)), cp.Parameter(count), cp.Variable(count)
         self._penalties = [cp.Parameter(expression.shape, nonneg=True) for expression in self.expressions]
         constraints = [self.z / self.sizes - self._unpriced - self._root @ u == 0]
-        objective = cp.sum_squares(u) / 2 + sum(Term(w / self.worth, e).scaled() for w, e in self.terms)
+        objective = cp.sum_squares(u) / 2 + sum(
+            Term(w / self.objective_scale, e).scaled() for w, e in self.terms
+        )
         for item, expression, weight in zip(
             self.model.requirements, self.expressions, self._penalties, strict=True
         ):

@@ -1,24 +1,29 @@
 """What a local method needs before its first step: a stepper, weights of the right size, and a budget."""
 
-import cvxpy as cp
+from typing import NamedTuple
+
 import numpy as np
 
-from bilevel.arrays import Point, accumulate
+from bilevel.arrays import Array, Point, accumulate
 from bilevel.errors import ModelError, TooLargeError
+from bilevel.methods.base import Proposal
 from bilevel.methods.local.steps.general import GeneralStepper, too_large
 from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.lengths import dual_norm, influence, natural_length, random_move, region_size
 from bilevel.methods.local.steps.low_rank import LowRankStepper, low_rank_stepper
-from bilevel.methods.local.steps.model import Model
-from bilevel.methods.local.steps.step import Weights
+from bilevel.methods.local.steps.model import Requirement, StepModel
+from bilevel.methods.local.steps.step import StepWeights
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import require_determined
 from bilevel.modelling.responses import Responses
+from bilevel.result import Status
 
 Stepper = LowRankStepper | GeneralStepper
 
 #: The penalty on a goal is this many times a first estimate of its multiplier.
 _PENALTY_MARGIN = 1e3
 
+NO_POINT = Proposal(Status.INFEASIBLE, notes=("The leader's own constraints admit no point.",))
 NO_BUDGET = (
     "so the objective may improve without end. Give it a budget, such as bounds= or "
     "cp.norm(X - X0, 'fro') <= r, or a larger cost in the objective."
@@ -36,16 +41,16 @@ def local_obstacle(form: Form) -> str | None:
     return None
 
 
-def choose_stepper(model: Model, solver: str | None) -> Stepper:
+def choose_stepper(model: StepModel, solver: str | None) -> Stepper:
     """Return the low-rank stepper where it applies and no solver is named, else the one through cvxpy."""
     fast = "solver= was given" if solver else low_rank_stepper(model)
     if not isinstance(fast, str):
         return fast
-    if (size := too_large(model)) is not None:
+    if (size := too_large(model, repeated=True)) is not None:
         raise TooLargeError(
             f"Each step must go through cvxpy, because {fast}; {size}. Leave solver= out and use a "
-            "squared, ℓ1, ℓ2 or group effort with boxes and one ball, which has no such limit; "
-            "or edit fewer rows or columns."
+            "squared, ℓ1, ℓ2, ℓ∞, group or Huber effort with a box, a ball and a slab, which has no such "
+            "limit; or edit fewer rows or columns."
         )
     return GeneralStepper(model, solver)
 
@@ -65,70 +70,66 @@ def require_budget(form: Form) -> None:
                 raise ModelError(f"Nothing limits {variable.name()}, {NO_BUDGET}")
 
 
-def first_iterate(model: Model, start: Point) -> Iterate:
+def first_iterate(model: StepModel, start: Point, accuracy: float = 0.0) -> Iterate:
     """Solve the followers at the start, and refuse a goal that the data there do not determine."""
-    responses = Responses(model.form, start)
+    responses = Responses(model.form, start, accuracy=accuracy)
     require_determined(responses)
     return Iterate(model, responses)
 
 
-def first_weights(iterate: Iterate) -> Weights:
+def first_weights(iterate: Iterate) -> StepWeights:
     """Size ρ and μ from the problem itself, so that no choice of units changes the steps."""
     model, form = iterate.model, iterate.model.form
-    worth, lengths, prices = abs(iterate.risk) + abs(iterate.effort - form.constant), [], []
+    # A risk that starts at 0, or that has a large offset, says nothing by its value alone.
+    swing = sum(abs(weight) * iterate.size_of(risk).item() for weight, risk in model.risk_terms)
+    scale = float(np.clip(abs(iterate.risk), 1e-3 * swing, 1e3 * swing)) + abs(iterate.effort - form.constant)
     rng = np.random.default_rng(0)
-    for item, level in zip(model.requirements, iterate.levels, strict=True):
-        size, excess = iterate.size_of(item.expression), item.excess(level)
-        # The cost of the shortest move that mends the violation, or that shifts the requirement by a tenth.
-        wanted = (
-            np.sign(level) * excess / size if excess.any() else 0.1 * rng.choice([-1.0, 1.0], level.shape)
-        )
-        gradient = iterate.responses.total_gradient(item.expression, wanted / size)
-        steepness, shift = _dual_norm(model, gradient) ** 2, float(np.sum(wanted**2))
-        cost = 0.0
-        if steepness > 0:
-            moved = {
-                v: iterate.leader[v] - shift / steepness * gradient[v] / model.metric[v] for v in gradient
-            }
-            cost = abs(form.effort_at(moved) - iterate.effort)
-            cost = cost if np.isfinite(cost) else 0.0
-            lengths += [shift / np.sqrt(steepness)] if excess.any() else []
-            worth += cost if excess.any() else 0.0
-        prices.append((cost, np.sqrt(shift) * size))
-    worth = worth or 1.0
-    penalties = [_PENALTY_MARGIN * max(cost, worth) / np.asarray(scale) for cost, scale in prices]
-    if model.keep != "none" and all(np.all(a > 0) for a in model.curvature.values()) and not model.linearised:
-        return Weights(0.0, model.metric, penalties, worth)
-    return Weights(_first_proximal(iterate, worth, lengths), model.metric, penalties, worth)
+    mends = [
+        _shortest_mend(iterate, *pair, rng) for pair in zip(model.requirements, iterate.levels, strict=True)
+    ]
+    scale += sum(mend.cost for mend in mends if mend.is_needed)
+    scale = scale or _cost(iterate, random_move(iterate, rng)) or 1.0
+    penalties = [_PENALTY_MARGIN * max(mend.cost, scale) / mend.shift for mend in mends]
+    if model.keeps_effort and all(np.all(a > 0) for a in model.curvature.values()) and not model.linearised:
+        return StepWeights(0.0, model.metric, penalties, scale)
+    needed = max((mend.length for mend in mends if mend.is_needed), default=0.0)
+    return StepWeights(_first_proximal(iterate, scale, needed), model.metric, penalties, scale)
 
 
-def _first_proximal(iterate: Iterate, worth: float, lengths: list[float]) -> float:
-    """Return ρ = force / length, for a length that crosses part of the budget or spends the objective."""
-    model, form = iterate.model, iterate.model.form
-    gradient: Point = dict(iterate.slope)
-    for weight, expression in model.kept:
-        accumulate(gradient, iterate.responses.total_gradient(expression, weight))
-    force = _dual_norm(model, accumulate(gradient, form.effort.slopes))
-    budgets = [_room(model, variable) for variable in form.leaders]
-    # At a stationary start, such as the fit's own training loss, the force is only rounding.
-    extent = max(max(np.max(value), -np.min(value), 1.0) for value in iterate.leader.values())
-    if force * extent > 1e-12 * worth and (length := min(np.linalg.norm(budgets) / 4, worth / force)) > 0:
-        return float(force / max([length, *lengths]))
-    return 0.1 * worth / max(lengths, default=1.0) ** 2
+class _Mend(NamedTuple):
+    """A move's effort and length, how far it shifts a requirement, and whether that was broken."""
+
+    cost: float
+    length: float
+    shift: Array
+    is_needed: bool
 
 
-def _room(model: Model, variable: cp.Variable) -> float:
-    """The size of the variable's box or ball in the metric; infinite if it has neither."""
-    lower, upper = model.form.region.boxes[variable]
-    room = float(
-        np.sqrt(np.sum(np.broadcast_to(model.metric[variable] * (upper - lower) ** 2, variable.shape)))
-    )
-    for distance, radius in model.form.region.balls:
-        if distance.variable is variable:
-            groups = 1 if distance.axis is None else variable.shape[1 - distance.axis]
-            room = min(room, 2 * float(np.max(radius) * np.sqrt(groups) / np.max(distance.weights)))
-    return room
+def _shortest_mend(iterate: Iterate, item: Requirement, level: Array, rng: np.random.Generator) -> _Mend:
+    """Measure the shortest move that mends the violation, or else that shifts the requirement by a tenth."""
+    model, size, excess = iterate.model, iterate.size_of(item.expression), item.excess(level)
+    wanted = np.sign(level) * excess / size if excess.any() else 0.1 * rng.choice([-1.0, 1.0], level.shape)
+    gradient = iterate.responses.total_gradient(item.expression, wanted / size)
+    steepness, squared_shift = dual_norm(model, gradient), float(np.sum(wanted**2))
+    length = squared_shift / steepness if steepness else 0.0
+    move = {v: -length / (steepness or 1.0) * part / model.metric[v] for v, part in gradient.items()}
+    return _Mend(_cost(iterate, move), length, np.asarray(np.sqrt(squared_shift) * size), bool(excess.any()))
 
 
-def _dual_norm(model: Model, gradient: Point) -> float:
-    return float(np.sqrt(sum(np.vdot(part, part / model.metric[v]) for v, part in gradient.items())))
+def _cost(iterate: Iterate, move: Point) -> float:
+    moved = {v: value + move[v] for v, value in iterate.leader.items()}
+    cost = abs(iterate.model.form.effort_at(moved) - iterate.effort)
+    return cost if np.isfinite(cost) else 0.0
+
+
+def _first_proximal(iterate: Iterate, scale: float, needed: float) -> float:
+    """Return ρ = slope / length, for a length that crosses part of the region or spends the objective."""
+    model = iterate.model
+    seeds = [(expression, weight) for weight, expression in model.kept]
+    gradient = accumulate(accumulate(iterate.gradient(seeds), iterate.slope), model.form.effort.slopes)
+    slope = dual_norm(model, gradient)
+    natural = natural_length(iterate, influence(iterate, np.random.default_rng(0))[1])
+    # At a stationary start, such as the fit's own training loss, the slope is only rounding.
+    if slope * natural > 1e-12 * scale and (length := min(region_size(model) / 4, scale / slope)) > 0:
+        return slope / max(length, needed)
+    return 0.1 * scale / (needed or natural) ** 2

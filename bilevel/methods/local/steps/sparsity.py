@@ -24,7 +24,7 @@ def untouched(form: Form, point: Point, share: float) -> Iterator[tuple[Penalty,
         yield distance, np.broadcast_to(mask, np.shape(value))
 
 
-def without_dust(form: Form, point: Point) -> Point:
+def round_small_changes(form: Form, point: Point) -> Point:
     """Put entries that barely moved back at their centre."""
     point = dict(point)
     for distance, mask in untouched(form, point, 1e-8):

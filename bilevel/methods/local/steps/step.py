@@ -23,7 +23,7 @@ def pieces(vector: cp.Expression, outputs: list[cp.Expression]) -> dict[Any, cp.
     }
 
 
-class Step(NamedTuple):
+class StepSolution(NamedTuple):
     """A step's solution.
 
     Attributes:
@@ -38,19 +38,19 @@ class Step(NamedTuple):
     multipliers: list[Array]
 
 
-class Weights(NamedTuple):
+class StepWeights(NamedTuple):
     """A step's weights.
 
     Attributes:
         proximal, metric: ρ and m.
         penalties: μ, for each entry of each requirement.
-        worth: A natural size for the objective.
+        objective_scale: A natural size for the objective.
     """
 
     proximal: float
     metric: Point
     penalties: list[Array]
-    worth: float
+    objective_scale: float
 
     def distance(self, one: Point, other: Point) -> float:
         """Return Σ m (one - other)²."""
@@ -60,7 +60,7 @@ class Weights(NamedTuple):
 def kept_value(
     terms: list[Term], expressions: list[cp.Expression], point: Point
 ) -> tuple[float, list[Array]]:
-    """Return the model's `Step.kept` and `Step.levels`."""
+    """Return the model's `StepSolution.kept` and `StepSolution.levels`."""
     return total(terms, point), [value_at(expression, point) for expression in expressions]
 
 

@@ -10,31 +10,35 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Point
+from bilevel.arrays import Point, unflatten
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.regions import read_relation
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute, walk
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import current_values, value_at
-from bilevel.methods.base import Run
-from bilevel.methods.local.steps.general import BACKEND, MOST_VARIABLES, box_constraints, step_units
-from bilevel.methods.local.steps.iterate import Iterate
-from bilevel.methods.local.steps.sparsity import without_dust
-from bilevel.methods.local.steps.step import Weights
+from bilevel.methods.local.steps.general import BACKEND, MOST_VARIABLES, box_constraints
+from bilevel.methods.local.steps.sparsity import round_small_changes
+from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region
-from bilevel.modelling.violations import natural_size
-from bilevel.solvers.calls import SOLVED, solve_accurately
+from bilevel.solvers import solve
+
+#: A multiplier under this share of the largest is rounding.
+_INACTIVE = 1e-9
 
 
-def restored(iterate: Iterate, weights: Weights, run: Run) -> Point | None:
-    """Return a leader point near the iterate at which the true followers meet the goals, if there is one."""
-    form = iterate.model.form
-    if sum(v.size for v in form.leaders) > MOST_VARIABLES or (theta := _nearest_goal(iterate)) is None:
+def repair(responses: Responses, seconds: float | None) -> Point | None:
+    """Return the cheapest leader point, within the limits, that keeps the followers' multipliers and θ.
+
+    θ is first projected onto the goals, so `responses` may be those of smoothed followers.
+    None means that there is no such point, or that the program is not convex or is too large.
+    """
+    form, leader = responses.form, responses.leader_point
+    if sum(v.size for v in form.leaders) > MOST_VARIABLES or (theta := _nearest_goal(responses)) is None:
         return None
     systems = [follower.kkt() for follower in form.followers]
-    values = dict(iterate.responses.point)
+    values = dict(responses.point)
     for system in systems:
-        values |= system.complete(iterate.leader)
+        values |= system.complete(leader)
     equations = [
         equation.expression for system in systems for equation in (*system.stationarity, *system.equalities)
     ]
@@ -48,56 +52,42 @@ def restored(iterate: Iterate, weights: Weights, run: Run) -> Point | None:
     swap: dict[Any, Any] = {
         v: value if v.id in held else cp.Variable(v.shape) for v, value in values.items()
     } | theta
-    # The solver sees the change in the leader's variables, and the equations, in units that suit them.
-    moves, units = {v: swap[v] for v in form.leaders}, step_units(iterate.model, weights)
-    swap |= {v: iterate.leader[v] + cp.multiply(units[v], move) for v, move in moves.items()}
+    moves = {v: swap[v] for v in form.leaders}
+    swap |= {v: leader[v] + move for v, move in moves.items()}
 
     def fixed(node: Any) -> Any:
         return freeze_parameters(substitute(node, swap))
 
-    def scaled(equation: cp.Expression) -> cp.Expression:
-        expression = fixed(equation)
-        return expression / natural_size(
-            expression, {v: np.zeros(v.shape) for v in expression.variables()}, {}
-        )
-
-    constraints = [scaled(equation) == 0 for equation in equations] + [
-        fixed(c) for c in (*form.limits, *form.goals) if form.involves_leader(c)
-    ]
+    constraints = [fixed(equation) == 0 for equation in equations]
+    constraints += [fixed(c) for c in (*form.limits, *form.goals) if form.involves_leader(c)]
     for pair in pairs:
         multiplier = np.ravel(value_at(pair.multiplier, values))
-        binds, slack = multiplier > 1e-9 * multiplier.max(), cp.vec(fixed(pair.slack), order="C")
+        binds, slack = multiplier > _INACTIVE * multiplier.max(), cp.vec(fixed(pair.slack), order="C")
         constraints += [slack[np.flatnonzero(binds)] == 0] if binds.any() else []
         constraints += [] if binds.all() else [slack[np.flatnonzero(~binds)] >= 0]
     for variable, box in form.region.boxes.items():
-        constraints += box_constraints(swap[variable], box, units[variable])
+        constraints += box_constraints(swap[variable], box)
     terms = [Term(weight, fixed(expression)) for weight, expression in form.effort_terms]
-    cost = sum(term.scaled() / weights.worth for term in terms if term.is_convex)
-    # A little weight on the distance moved picks one point where the effort does not.
-    distance = sum(cp.sum_squares(move) for move in moves.values())
-    is_strict = all(np.all(a > 0) for a in iterate.model.curvature.values())
-    problem = sound_problem(
-        cp.Minimize(cost + (0 if is_strict else 1e-3 * distance)), [c for c in constraints if c.variables()]
-    )
-    if not problem.is_dcp():
-        return None
-    if solve_accurately(problem, "CLARABEL", run.seconds_left, canon_backend=BACKEND) not in SOLVED:
+    cost = sum(term.scaled() for term in terms if term.is_convex)
+    problem = sound_problem(cp.Minimize(cost), [c for c in constraints if c.variables()])
+    if not (problem.is_dcp() and solve(problem, seconds=seconds, canon_backend=BACKEND).is_solved):
         return None
     found = {move: np.zeros(move.shape) for move in moves.values()} | current_values(moves.values())
-    return into_region(form, without_dust(form, {v: value_at(swap[v], found) for v in form.leaders}))
+    return into_region(form, round_small_changes(form, {v: value_at(swap[v], found) for v in form.leaders}))
 
 
-def _nearest_goal(iterate: Iterate) -> Point | None:
+def _nearest_goal(responses: Responses) -> Point | None:
     """Project the followers' values onto the goals, in their natural units."""
-    form, point = iterate.model.form, iterate.responses.point
+    form, point = responses.form, responses.point
+    scales = unflatten(responses.scale(), form.model_variables)
     used = {variable.id for goal in form.goals for variable in goal.variables()}
     moves = {v: cp.Variable(v.shape) for v in form.model_variables if v.id in used}
-    moved = {v: point[v] + cp.multiply(iterate.scales[v], move) for v, move in moves.items()}
-    goals = [freeze_parameters(substitute(goal, iterate.leader | moved)) for goal in form.goals]
+    moved = {v: point[v] + cp.multiply(scales[v], move) for v, move in moves.items()}
+    goals = [freeze_parameters(substitute(goal, responses.leader_point | moved)) for goal in form.goals]
     still = {move: np.zeros(move.shape) for move in moves.values()}
     goals = [goal if goal.is_dcp() else _linearised(goal, still) for goal in goals]
     problem = sound_problem(cp.Minimize(sum(cp.sum_squares(move) for move in moves.values())), goals)
-    if not moves or not problem.is_dcp() or solve_accurately(problem) not in SOLVED:
+    if moves and not (problem.is_dcp() and solve(problem).is_solved):
         return None
     return {
         variable: value_at(expression, current_values(moves.values()))

@@ -1,0 +1,68 @@
+"""Race several starts for a few steps each, so that only the most promising are descended in full."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Protocol, TypeVar
+
+from bilevel.errors import ModelError
+from bilevel.methods.local.starts import Starts
+from bilevel.methods.local.steps.iterate import Iterate
+
+#: The steps that each start gets in the race.
+TRIAL_STEPS = 12
+#: The default number of further starts, with cheap fits and with dear ones.
+_RESTARTS, _FEW_RESTARTS = 12, 1
+#: How many starts outlast the race. All but the first wait in case it finds no feasible point.
+_FINALISTS = 3
+#: After so few steps, a smaller violation than this says nothing about which start will meet the goals.
+_NEARLY_FEASIBLE = 1e-2
+
+
+class Contender(Protocol):
+    """A local method under way."""
+
+    iterate: Iterate
+
+    def trial(self) -> tuple[float, float]:
+        """Take up to `TRIAL_STEPS` steps, and return the violation and the value reached."""
+
+
+C = TypeVar("C", bound=Contender)
+
+
+def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | None) -> Iterator[C]:
+    """Yield contenders, the most promising first. The caller finishes each, and stops when it is content.
+
+    With `restarts=None` and no start from the user, inserted rows are raced at once. Any other problem
+    yields its given start alone, and has a race only if the caller asks for more.
+    """
+    run = starts.run
+    is_immediate = restarts is not None or run.has_own_start or bool(starts.inserted)
+    if restarts is None:
+        restarts = 0 if run.has_own_start else _FEW_RESTARTS if starts.model.has_dear_fits else _RESTARTS
+    if not (is_immediate and restarts):
+        yield begin(starts.first())
+    if not restarts or run.expired:
+        return
+    ranking: list[tuple[tuple[float, float], C]] = []
+
+    def enter(start: Iterate) -> None:
+        contender = begin(start)
+        violation, value = contender.trial()
+        ranking.append(((max(violation, _NEARLY_FEASIBLE), value), contender))
+        ranking.sort(key=lambda entry: entry[0])
+        del ranking[_FINALISTS:]
+
+    first = starts.first()
+    if is_immediate:
+        enter(first)
+    further = starts.further(first, lambda: ranking[0][1].iterate if ranking else first)
+    for start in islice(further, 0 if run.expired else restarts):
+        # A start may lie where some atom has no derivative, as the entropy has none at 0.
+        with suppress(ModelError):
+            if start is not None:
+                enter(start)
+        if run.expired:
+            break
+    yield from (contender for _, contender in ranking)

@@ -1,0 +1,265 @@
+"""One descent: steps with a line search on an exact penalty, through the followers' smoothed stages."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from bilevel.arrays import Array, Point
+from bilevel.errors import ModelError, NoResponseError, SolverError
+from bilevel.methods.base import Run
+from bilevel.methods.local.race import TRIAL_STEPS
+from bilevel.methods.local.repair import repair
+from bilevel.methods.local.scp.metric import AdaptiveMetric
+from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.setup import NO_BUDGET, choose_stepper, first_weights
+from bilevel.methods.local.steps.step import StepSolution
+from bilevel.modelling.evaluation import determines_goal
+from bilevel.modelling.responses import Responses
+
+#: Without goals, a step must beat the worst of this many recent values, as spectral step lengths need.
+#: With 1, the benchmark's inserted rows take twice the fits.
+_MEMORY = 5
+#: The tolerance and the most steps for a smoothed follower, whose optimum is only the next stage's start.
+_ROUGH_TOLERANCE, _ROUGH_STEPS = 3e-5, 40
+#: A descent ends at a kink after this many steps that gain nothing, or after a line search as short as this.
+_IDLE_STEPS, _SHORTEST = 3, 1e-6
+#: The relative violation that a step may cause.
+LEEWAY = 0.3
+
+
+@dataclass
+class StepBudget:
+    """What all descents of one solve share.
+
+    Attributes:
+        is_infeasible: Whether a step has shown that the leader's own constraints admit no point.
+        failure: The solver's error, if one ended a descent.
+    """
+
+    run: Run
+    steps_left: int
+    is_infeasible: bool = False
+    failure: str | None = None
+
+    @property
+    def remains(self) -> bool:
+        """Whether there are steps, time and a feasible region left."""
+        return self.steps_left > 0 and not self.run.expired and not self.is_infeasible
+
+
+class ScpDescent:
+    """The state that carries over from step to step and from stage to stage.
+
+    `first` is on the true followers, and `levels` is the number of smoothed stages before them.
+    """
+
+    def __init__(self, first: Iterate, budget: StepBudget, levels: int = 0) -> None:
+        self.iterate, self.budget, self.run, self.levels = first, budget, budget.run, levels
+        self.stepper = choose_stepper(first.model, self.run.solver)
+        #: The level of smoothing; None for the true followers.
+        self.level: int | None = None
+        self._metric = AdaptiveMetric(first.model)
+        self.weights = first_weights(first)._replace(metric=self._metric.weights)
+        self.sizes = first.requirement_sizes()
+        #: The merit function's price of each requirement: a little above its multiplier.
+        self.prices = [np.zeros(size.shape) for size in self.sizes]
+        #: Whether the last stage came to rest at a feasible point, and whether it was stopped by a kink.
+        self.is_at_rest, self.is_stalled = False, False
+        self.first_value, self._leeway = first.value, np.inf
+        self._accuracy = first.model.fit_accuracy(1.0)
+        self._record(first)
+
+    @property
+    def violation(self) -> float:
+        """The present iterate's worst relative violation."""
+        return self.iterate.violation(self.sizes)
+
+    @property
+    def scale(self) -> float:
+        """The size of the objective, against which a gain is measured."""
+        value, natural = self.iterate.value, self.weights.objective_scale
+        size = min(abs(value - self.iterate.model.form.constant), abs(value - self.first_value) + natural)
+        return max(size, 1e-6 * natural)
+
+    def is_best(self, share: float) -> bool:
+        """Whether the iterate is feasible, and within this share of `scale` of the best point recorded."""
+        # A point can look better by this much just by breaking the requirements within the tolerance.
+        priced = sum(np.sum(price * size) for price, size in zip(self.prices, self.sizes, strict=True))
+        slack = share * self.scale + float(priced) * self.run.feasibility_tolerance
+        is_feasible = self.level is None and self.violation <= self.run.feasibility_tolerance
+        return is_feasible and self.iterate.value <= self.run.best_value + slack
+
+    def trial(self) -> tuple[float, float]:
+        """Take a few first-stage steps, outside the budget. Return its violation and the true value."""
+        left = self.budget.steps_left
+        self._enter(0 if self.levels else None)
+        self.descend(_ROUGH_TOLERANCE, TRIAL_STEPS)
+        self.budget.steps_left = left
+        true = self._try(self.iterate.leader, None) if self.levels else self.iterate
+        if self.levels and true is not None:
+            self._record(true)
+        return self.violation, np.inf if true is None else true.value
+
+    def finish(self, tolerance: float) -> None:
+        """Descend through the smoothed stages, then on the true followers."""
+        form = self.iterate.model.form
+        for level in range(self.levels):
+            if self.budget.remains:
+                self._enter(level)
+                self.descend(max(tolerance, _ROUGH_TOLERANCE), _ROUGH_STEPS)
+        smoothed = self.iterate.responses
+        self._enter(None)
+        if not (self.levels and form.goals):
+            self.descend(tolerance, self.budget.steps_left)
+            return
+        self.descend(tolerance, _ROUGH_STEPS // 3, leeway=0.01)
+        if self.is_at_rest or not self.budget.remains:
+            return
+        if (point := repair(smoothed, self.run.seconds_left)) is None:
+            self.descend(tolerance, 2 * _ROUGH_STEPS, leeway=0.01)
+        elif (repaired := self._try(point, None)) is not None:
+            self.iterate = repaired
+            self._record(repaired)
+            self.is_at_rest = self.is_stalled = self.violation <= self.run.feasibility_tolerance
+
+    def _enter(self, level: int | None) -> None:
+        if level != self.level:
+            self.iterate, self.level = self._solved(self.iterate.leader, level), level
+            self._record(self.iterate)
+
+    def _solved(self, point: Point, level: int | None, seconds: float | None = None) -> Iterate:
+        model, warm = self.stepper.model, self.iterate.responses
+        if level is not None and level == self.level:
+            model = self.iterate.model
+        elif level is not None:
+            model = model.rounded(max((f.stages for f in model.form.followers), key=len)[level])
+        return Iterate(
+            model,
+            Responses(model.form, point, warm=warm, level=level, accuracy=self._accuracy, seconds=seconds),
+        )
+
+    def _try(self, point: Point, level: int | None) -> Iterate | None:
+        try:
+            trial = self._solved(point, level, self.run.seconds_left)
+        except (NoResponseError, SolverError):
+            return None
+        # Steps converge onto the jumps of a piecewise linear fit, where the goal is undetermined.
+        form, responses = trial.model.form, trial.responses
+        kinked = (pair for pair in zip(form.followers, responses.parts, strict=True) if pair[0].stages)
+        is_valid = level is not None or all(determines_goal(form, *pair, responses.point) for pair in kinked)
+        return trial if is_valid else None
+
+    def _record(self, here: Iterate) -> None:
+        is_smoothed = here.model is not self.stepper.model
+        self.run.record(
+            here.leader, here.risk, here.effort, here.violation(self.sizes), approximate=is_smoothed
+        )
+
+    def _penalty(self, levels: list[Array]) -> float:
+        parts = zip(self.iterate.model.requirements, self.prices, levels, strict=True)
+        return float(sum(np.sum(price * item.excess(level)) for item, price, level in parts))
+
+    def _merit(self, iterate: Iterate | None) -> float:
+        if iterate is None or iterate.violation(self.sizes) > self._leeway:
+            return np.inf
+        merit = iterate.value + self._penalty(iterate.levels)
+        return merit if np.isfinite(merit) else np.inf
+
+    def descend(self, tolerance: float, steps: int, leeway: float = LEEWAY) -> None:
+        """Take at most `steps` steps in this stage.
+
+        No step may violate a requirement by more than `leeway`, or than the stage's start does: the prices
+        are right only nearby, and far off a cheap point that ignores the goal could look better.
+        """
+        allowed = self.run.feasibility_tolerance if self.level is None else 10 * tolerance
+        self._leeway, self.is_at_rest, self.is_stalled = max(leeway, 1.2 * self.violation), False, False
+        recent, idle = deque([self.iterate.value], _MEMORY), 0
+        for _ in range(steps):
+            if not self.budget.remains or (step := self._step()) is None:
+                return
+            self._update_prices(step)
+            merit, before, negligible = self._merit(self.iterate), self.violation, tolerance * self.scale
+            model_value = self.iterate.model_value(step)
+            promised = merit - model_value - self._penalty(step.levels)
+            if promised <= negligible and before <= allowed / 100:
+                self.is_at_rest = True
+                return
+            proximal, accuracy = self.weights.proximal, self._accuracy
+            self._accuracy = self.iterate.model.fit_accuracy(promised / self.scale)
+            is_only_mending = promised <= negligible and self._mends(step)
+            moved = self._move(step, model_value, merit if self.prices else max(recent), promised)
+            del step  # It is as large as the data.
+            if is_only_mending:
+                # Long steps miss a curved goal again and again, as in the ℓ∞ benchmark.
+                self.weights = self.weights._replace(proximal=max(10 * proximal, self.weights.proximal))
+            if not moved and accuracy > 100 * self._accuracy:
+                # The fit here was made for a larger gain. Its error may be all that the step could not beat.
+                self.iterate, moved = self._try(self.iterate.leader, self.level) or self.iterate, True
+            recent.append(self.iterate.value)
+            is_idle = abs(merit - self._merit(self.iterate)) <= negligible and self.violation >= 0.9 * before
+            idle = idle + 1 if is_idle else 0
+            if not moved or idle >= _IDLE_STEPS:
+                self.is_at_rest = self.is_stalled = self.violation <= allowed and not self.run.expired
+                return
+
+    def _update_prices(self, step: StepSolution) -> None:
+        """A requirement that a step cannot feel, as on a plateau, keeps its price: else the search cycles."""
+        wanted = (1.5 * np.abs(multiplier) for multiplier in step.multipliers)
+        self.prices = [
+            np.where(new > 1e-6 * old, np.maximum(new, (old + new) / 2), old)
+            for new, old in zip(wanted, self.prices, strict=True)
+        ]
+
+    def _mends(self, step: StepSolution) -> bool:
+        """Whether the step, as linearised, removes nearly all of the present violation."""
+        return self._penalty(step.levels) < 1e-3 * self._penalty(self.iterate.levels)
+
+    def _step(self) -> StepSolution | None:
+        try:
+            step = self.stepper.step(self.iterate, self.weights, self.run.seconds_left)
+        except SolverError as error:
+            if len(self.run.history) == 1 and not self.run.expired:
+                raise
+            self.budget.failure = str(error)
+            return None
+        self.budget.is_infeasible = step is None
+        return step
+
+    def _move(self, step: StepSolution, model_value: float, ceiling: float, promised: float) -> bool:
+        """Shorten the step until the merit is under `ceiling`, and set ρ to the curvature it met."""
+        here, proximal = self.iterate, self.weights.proximal
+        if here.unpriced_violation > self.run.feasibility_tolerance:
+            ceiling = np.inf
+        length = self.weights.distance(step.point, here.leader)
+        if length == 0 or (promised <= 0 and ceiling < np.inf):
+            return False
+        trial = self._try(step.point, self.level)
+        if trial is not None and np.isfinite(trial.value):
+            errors = zip(step.multipliers, trial.levels, step.levels, strict=True)
+            error = trial.value - model_value + sum(np.sum(m * (true - linear)) for m, true, linear in errors)
+            proximal = max(2 * error / length, proximal / (4 if error > 0 else 10))
+        share, merit = 1.0, self._merit(here)
+        while (found := self._merit(trial)) > ceiling - 1e-4 * share * promised or trial is None:
+            if share < _SHORTEST or self.run.expired:
+                return False
+            # The minimum of the parabola through the two values, with the slope that the model promises.
+            curve = found - merit + share * promised
+            share *= float(np.clip(share * promised / (2 * curve), 0.1, 0.5)) if 0 < curve < np.inf else 0.3
+            del trial
+            trial = self._try(
+                {v: x + share * (step.point[v] - x) for v, x in here.leader.items()}, self.level
+            )
+        if share < 1:
+            implied = promised / (share * length)
+            proximal = max(float(np.clip(proximal, implied / 4, 4 * implied)), self.weights.proximal)
+        scale = self.weights.objective_scale
+        self.weights = self.weights._replace(proximal=proximal and max(proximal, 1e-12 * scale / length))
+        self._metric.update(here.leader, trial.leader)
+        self.iterate = trial
+        self.budget.steps_left -= 1
+        self._record(trial)
+        if trial.value < self.first_value - 1e12 * scale:
+            reached = trial.model.form.sense * trial.value
+            raise ModelError(f"The objective passed {reached:.1e} and the steps keep growing, {NO_BUDGET}")
+        return True
