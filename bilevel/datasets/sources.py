@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.datasets.store import Source
+from bilevel.datasets.store import Dataset
 from bilevel.errors import DataError
 
 WINE_FEATURES = (
@@ -104,11 +104,11 @@ def _github(repository: str, commit: str, path: str) -> str:
     return f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
 
 
-def _wine(colour: str, rows: int, digest: str, repository: str, commit: str, folder: str) -> Source:
+def _wine(colour: str, rows: int, digest: str, repository: str, commit: str, folder: str) -> Dataset:
     name = f"winequality-{colour}.csv"
     urls = (f"{_UCI}/wine-quality/{name}", _github(repository, commit, f"{folder}/{name}"))
     reader = partial(_read_csv, columns=(*WINE_FEATURES, "quality"), delimiter=";")
-    return Source(dict.fromkeys(urls, name), {name: reader}, (rows, 12), digest)
+    return Dataset(dict.fromkeys(urls, name), {name: reader}, (rows, 12), digest)
 
 
 _read_spambase = partial(_read_csv, columns=(*SPAMBASE_FEATURES, "spam"))
@@ -130,7 +130,7 @@ SOURCES = {
         "e52d70d6f210fdd94d05904d352c80c2cbee77fc",
         "tests/datasets",
     ),
-    "spambase": Source(
+    "spambase": Dataset(
         {
             f"{_UCI}/spambase/spambase.data": "spambase.data",
             f"{_OPENML}/44/dataset_44_spambase.arff": "spambase.arff",
@@ -143,7 +143,7 @@ SOURCES = {
         (4601, 58),
         "706f0f74d9834f661de15274da6727d8",
     ),
-    "mendota": Source(
+    "mendota": Dataset(
         {
             _github(
                 "ChristinaLK/lake-mendota-ice", "fddcf15c4286950ea7145eed3ceddd12e6150e74", "data/ice-raw.csv"
@@ -162,7 +162,7 @@ SOURCES = {
         "deab894c5bd1cefa8a7460e2d96a6fdf",
         grows=True,
     ),
-    "mnist": Source(
+    "mnist": Dataset(
         {
             "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz": "mnist.npz",
             f"{_OPENML}/52667/mnist_784.arff": "mnist_784.arff",

@@ -30,7 +30,7 @@ _UNREADABLE = (OSError, ValueError, LookupError, EOFError, csv.Error, zipfile.Ba
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     """Where a table of numbers comes from, and how to recognise it.
 
     Attributes:
@@ -60,7 +60,7 @@ def folder() -> Path:
     return Path(os.environ.get("BILEVEL_DATA") or platformdirs.user_cache_dir("bilevel")).expanduser()
 
 
-def load(source: Source) -> Array:
+def load(source: Dataset) -> Array:
     """Return the checked table. Only the cache is ever filled; `BILEVEL_DATA` is only read."""
     home = folder()
     names = list(source.readers)
@@ -91,7 +91,7 @@ def load(source: Source) -> Array:
     )
 
 
-def _read(source: Source, path: Path) -> Array:
+def _read(source: Dataset, path: Path) -> Array:
     table = source.readers[path.name](path)
     published = table[: source.shape[0]] if source.grows else table
     if published.shape != source.shape:
@@ -101,7 +101,7 @@ def _read(source: Source, path: Path) -> Array:
     return table
 
 
-def _download(source: Source, url: str, home: Path) -> Array:
+def _download(source: Dataset, url: str, home: Path) -> Array:
     """Fetch and check the file elsewhere, so that the cache never holds a bad copy."""
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -35,7 +35,7 @@ def check_step(X: Array, step: Array, rate: float) -> None:
 
 
 @dataclass(frozen=True)
-class Window:
+class RecentBatches:
     """Sums over the latest batches, each predicted before it was learned.
 
     A model is stuck if in two windows running the rate is unstable, the predictions are at chance, and the
@@ -53,7 +53,7 @@ class Window:
     excess_loss: float = 0.0
     follows_failure: bool = False
 
-    def after(self, X: Array, y: Array, scores: Array, loss: Loss, rate: float) -> "Window | None":
+    def after(self, X: Array, y: Array, scores: Array, loss: Loss, rate: float) -> "RecentBatches | None":
         """Add a batch, with `y` encoded. Return None if the model proves healthy; raise if it is stuck."""
         K = 2 if scores.ndim == 1 else scores.shape[1]
         cells = 2 * (y > 0) + (scores > 0) if K == 2 else K * y + scores.argmax(axis=1)
@@ -62,7 +62,7 @@ class Window:
         excess = self.excess_loss + np.sum(loss.value(scores, y) - 2 * loss.value(0 * scores, y))
         rows = counts.sum()
         if self.batches + 1 < _BATCHES or rows < _ROWS or rows - counts.sum(axis=1).max() < _MINORITY:
-            return Window(self.batches + 1, counts, moments, excess, self.follows_failure)
+            return RecentBatches(self.batches + 1, counts, moments, excess, self.follows_failure)
         accuracy, chance = np.trace(counts) / rows, counts.sum(axis=0) @ counts.sum(axis=1) / rows**2
         means, squares = moments / rows
         # Both are at most the largest eigenvalue of E[x xᵀ]. A step overshoots if rate × Hessian > 2.
@@ -73,7 +73,7 @@ class Window:
         if self.follows_failure:
             symptom = f"the scores oscillate, and the accuracy on the last {rows} rows is {accuracy:.0%}"
             _refuse(rate, f"{symptom}, where chance gives {chance:.0%}", np.sqrt(squares), np.sqrt(curvature))
-        return Window(follows_failure=True)
+        return RecentBatches(follows_failure=True)
 
 
 def _median(sizes: Array) -> float:

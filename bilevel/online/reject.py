@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from bilevel.arrays import Array
 from bilevel.errors import InputError
 from bilevel.online.classifier import Wrapper, is_started, learner_of
-from bilevel.online.divergence import Window
+from bilevel.online.divergence import RecentBatches
 from bilevel.online.grace import Grace
 from bilevel.online.inputs import columns_of, count, native_rows, read_batch
 from bilevel.online.sgd import SGDClassifier
@@ -64,7 +64,7 @@ class Reject(Wrapper):
         self.n_seen_ = self.n_rejected_ = self.n_exempted_ = 0
         self.history_: deque[Rejection] = deque(maxlen=count(keep, "keep", 0))
         self._grace: Grace | None = None
-        self._window: Window | None = None
+        self._window: RecentBatches | None = None
         if is_started(model):
             self.thresholds(self.classes_)
 

@@ -12,7 +12,7 @@ from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.labels import encode
 from bilevel.followers.learners.losses import Logistic, Loss
 from bilevel.online.classifier import OnlineClassifier
-from bilevel.online.divergence import Window, check_step
+from bilevel.online.divergence import RecentBatches, check_step
 from bilevel.online.inputs import positive, read_batch, settle_classes
 
 
@@ -46,7 +46,7 @@ class SGDClassifier(OnlineClassifier):
                 "For one step of any other learner, use its sgd_step."
             )
         self._classes: Array | None = None
-        self._window: Window | None = None
+        self._window: RecentBatches | None = None
 
     def __repr__(self) -> str:
         loss = "" if self.loss == Logistic() else f", loss={self.loss!r}"
@@ -94,7 +94,7 @@ class SGDClassifier(OnlineClassifier):
         if is_large := not np.vdot(step, step) <= self.rate:
             check_step(rows, step, self.rate)
         if is_large or self._window:
-            self._window = (self._window or Window()).after(rows, encoded, scores, loss, self.rate)
+            self._window = (self._window or RecentBatches()).after(rows, encoded, scores, loss, self.rate)
         step += coef
         self.coef_, self.intercept_ = (
             step.reshape(-1, rows.shape[1]),
@@ -117,12 +117,12 @@ class SGDClassifier(OnlineClassifier):
         odds = log_odds(self.loss, scores)
         return np.column_stack([expit(-odds), expit(odds)])
 
-    def watch(self, window: Window | None, X: Array, y: Array) -> Window | None:
+    def watch(self, window: RecentBatches | None, X: Array, y: Array) -> RecentBatches | None:
         """Check for divergence on a batch that is about to be filtered. The filter keeps the window."""
         if not (window or self._window):
             return None
         encoded, scores = encode(y, self.classes_), self.decision_function(X)
-        return (window or Window()).after(X, encoded, scores, self.row_loss, self.rate)
+        return (window or RecentBatches()).after(X, encoded, scores, self.row_loss, self.rate)
 
     def _weights_for(self, rows: Array) -> tuple[Array, Array]:
         coef, intercept = self.weights

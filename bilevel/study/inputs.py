@@ -18,7 +18,7 @@ _COMMON_OPTIONS = {"seed": "seeds", "time_limit": "time_limit"}
 
 
 @dataclass(frozen=True)
-class Source:
+class ProblemSource:
     """A recipe for a problem: a factory, or the path and text of a script, and its arguments."""
 
     factory: Callable[..., Any] | tuple[str, bytes]
@@ -40,7 +40,7 @@ class Source:
         return load_factory(path)
 
 
-def read_problems(problems: Any) -> dict[str, Source]:
+def read_problems(problems: Any) -> dict[str, ProblemSource]:
     """Return each problem's recipe by its name."""
     if isinstance(problems, Mapping):
         named = [(str(name), _source(name, given)) for name, given in problems.items()]
@@ -87,22 +87,22 @@ def _by_name(named: list[tuple[str, Any]], kind: str) -> dict[str, Any]:
     return found
 
 
-def _source(name: Any, given: Any) -> Source:
+def _source(name: Any, given: Any) -> ProblemSource:
     match given:
         case (factory, Mapping() as arguments):
-            return Source(_source(name, factory).factory, dict(arguments))
+            return ProblemSource(_source(name, factory).factory, dict(arguments))
         case str() | os.PathLike():
             check_script(given)
-            return Source((str(Path(given).absolute()), Path(given).read_bytes()))
+            return ProblemSource((str(Path(given).absolute()), Path(given).read_bytes()))
         case _ if callable(given):
-            return Source(given)
+            return ProblemSource(given)
     raise InputError(
         f"Problem {name!r} is a {type(given).__name__}. Each run builds its own problem, "
         "so give a function that returns a new bl.Problem, or the path of a script."
     )
 
 
-def _expand(item: Any) -> Iterator[tuple[str, Source]]:
+def _expand(item: Any) -> Iterator[tuple[str, ProblemSource]]:
     if not isinstance(item, str | os.PathLike):
         name = getattr(item, "__name__", "problem")
         yield name, _source(name, item)
@@ -112,7 +112,7 @@ def _expand(item: Any) -> Iterator[tuple[str, Source]]:
         factories: dict[str, Any] = textbook.load(path)
         for name, factory in factories.items():
             (record,) = factory.args
-            yield name, Source(_textbook_case, {"record": record, "optimum": _known_optimum(record)})
+            yield name, ProblemSource(_textbook_case, {"record": record, "optimum": _known_optimum(record)})
     else:
         yield path.stem, _source(path.stem, path)
 

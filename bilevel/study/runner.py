@@ -22,7 +22,7 @@ from bilevel.study.grading import ATOL, RTOL, with_outcome
 from bilevel.study.inputs import read_methods, read_problems
 from bilevel.study.results import Study, with_earlier_runs
 from bilevel.study.shipping import pack
-from bilevel.study.stages import Job, Limits
+from bilevel.study.stages import Job, RunLimits
 from bilevel.study.workers import Workers
 
 MOST_SEEDS = 10_000
@@ -82,7 +82,7 @@ def run(
     sources = read_problems(problems)
     named = read_methods({"auto": {}} if methods is None else methods, solvers)
     stale = _read_rerun(rerun, [*sources, *named])
-    limits = Limits(float(time_limit), int(repeats), float(feasibility_tolerance))
+    limits = RunLimits(float(time_limit), int(repeats), float(feasibility_tolerance))
     settings = limits._asdict() | {"threads": int(threads), "versions": machine.versions()}
     packed_sources = {name: pack(source, f"Problem {name!r}") for name, source in sources.items()}
     packed_methods = {name: pack(method, f"Method {name!r}") for name, method in named.items()}

@@ -31,7 +31,7 @@ from bilevel.study.machine import peak_memory
 HISTORY_STEPS = 200
 
 
-class Limits(NamedTuple):
+class RunLimits(NamedTuple):
     """What all runs of a study share."""
 
     time_limit: float
@@ -46,7 +46,7 @@ class Job:
     source: bytes
     method: bytes | None
     seed: int
-    limits: Limits
+    limits: RunLimits
 
 
 class Report(Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 
 from bilevel.arrays import Array, Point
 from bilevel.errors import InputError
-from bilevel.followers.learners import Learner, as_learner
+from bilevel.followers.learners.table_model import TableModel
 from bilevel.problem import Problem
 from bilevel.result import Result
 
@@ -84,10 +84,14 @@ def suspects(problem: Problem, result: Result, of: Any = None) -> Suspects:
     )
 
 
-def _table(problem: Problem, leaders: Point, of: Any) -> Learner | cp.Variable:
+def _table(problem: Problem, leaders: Point, of: Any) -> TableModel | cp.Variable:
     """Return the learner or the variable that `of` means."""
-    learners = {follower: as_learner(follower) for follower in problem.followers}
-    attacked = {key: x for key, x in learners.items() if x and any(part.variables for part in x.sources)}
+    form = problem.normal_form()
+    attacked = {
+        follower: model
+        for follower, model in zip(form.followers, form.with_learners.followers, strict=True)
+        if isinstance(model, TableModel) and any(part.variables for part in model.sources)
+    }
     arrays = {variable: variable for variable in leaders if variable.ndim}
     tables: dict[Any, Any] = {**attacked, **arrays}
     found = [*(attacked or arrays).values()] if of is None else [x for key, x in tables.items() if key is of]
@@ -101,9 +105,9 @@ def _table(problem: Problem, leaders: Point, of: Any) -> Learner | cp.Variable:
     return found[0]
 
 
-def _changes(learner: Learner, before: Point, after: Point) -> list[Array]:
+def _changes(learner: TableModel, before: Point, after: Point) -> list[Array]:
     """Return the change of the features, shape (n, d), and that of the labels and weights, shape (n, 2)."""
-    old, new = learner.data(before), learner.data(after)
+    old, new = learner.data(before, sparse=True), learner.data(after, sparse=True)
     # Only binary labels, encoded as ±1, can be variables.
     labels = (new.y - old.y) / (1 if learner.classes is None else 2)
     return [new.X - old.X, np.column_stack([labels, new.weights - old.weights])]

@@ -54,13 +54,20 @@ def test_a_flipped_label_and_a_dropped_row_each_count_one(column):
 
 def test_a_handwritten_learner_is_ranked_by_the_leaders_array():
     delta, other, mean = cp.Variable(3, name="delta"), cp.Variable(2, name="other"), cp.Variable()
-    follower = bl.Argmin(cp.Minimize(cp.sum_squares(delta - mean)), variables=[mean])
+    follower = bl.Argmin(cp.Minimize(cp.square(cp.sum(delta) / 3 - mean)), variables=[mean])
     effort = cp.sum_squares(cp.multiply([2, 1, 3], delta))
     assert bl.suspects(*solved(effort, [follower, mean >= 1])).rows.tolist() == [1, 0, 2]
     problem, result = solved(effort + cp.sum_squares(other), [follower, mean >= 1])
     with pytest.raises(bl.InputError, match=r"Pass of=.*delta"):
         bl.suspects(problem, result)
     assert bl.suspects(problem, result, of=delta).names == ("delta",)
+
+
+def test_a_kernel_learners_table_is_ranked():
+    delta = cp.Variable(40)
+    model = bl.KernelRidge(X0, Y0 + delta, gamma=1.0)
+    found = bl.suspects(*solved(cp.norm1(delta), [model, model.decision_function(X0[7]) >= 9]))
+    assert (found.rows.tolist(), found.names) == ([7], ("y",))
 
 
 def test_a_result_with_no_attack_is_refused():
