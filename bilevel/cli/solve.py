@@ -63,12 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(as_json(result), indent=2))
     else:
         print("\n".join([str(result), *_changes(problem, result, arguments.seed)]))
-    if arguments.out and result.solution:
-        save_solution(problem, result, arguments.out)
     if arguments.out:
-        print(
-            f"saved    {arguments.out if result.solution else 'nothing: there is no point'}", file=sys.stderr
-        )
+        # An archive can hold the proof that there is no point.
+        has_proof = arguments.out.suffix.lower() == ".npz" and result.certificate and result.certificate.proof
+        if is_saved := result.solution or (has_proof and result.status == Status.INFEASIBLE):
+            save_solution(problem, result, arguments.out)
+        print(f"saved    {arguments.out if is_saved else 'nothing: there is no point'}", file=sys.stderr)
     return int(result.status == Status.NOT_FOUND)
 
 

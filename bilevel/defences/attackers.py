@@ -13,7 +13,7 @@ from bilevel.arrays import Array, Point
 from bilevel.defences.base import Defence
 from bilevel.errors import SolverError
 from bilevel.expressions.values import current_values
-from bilevel.followers.learners import Fit, Learner
+from bilevel.followers.learners import Fit, TableModel
 from bilevel.problem import Problem
 
 #: More poison than this is copies of this many rows, so that the attacker's problem stays small.
@@ -46,7 +46,7 @@ class Game:
     A regression's new responses are free too, within the range of the old ones.
     """
 
-    learner: Callable[[Any, Any], Learner]
+    learner: Callable[[Any, Any], TableModel]
     train: Rows
     target: Rows
     classes: Array | None
@@ -54,7 +54,7 @@ class Game:
     bounds: tuple[Array, Array]
     seed: int
 
-    def defended(self, defence: Defence | None, poison: Rows) -> tuple[Array, Learner]:
+    def defended(self, defence: Defence | None, poison: Rows) -> tuple[Array, TableModel]:
         """Return which rows the defence keeps, clean ones first, and the learner on those."""
         rows = self._with(poison)
         keep = np.ones(len(rows.y), dtype=bool) if defence is None else defence.keep(self.learner(*rows))
@@ -161,6 +161,6 @@ def _nearest(point: Point, limits: list[cp.Constraint]) -> Point:
     return current_values(point) if solvers.solve(projection).is_solved else point
 
 
-def mean_loss(model: Learner, fit: Fit, rows: Rows) -> float:
+def mean_loss(model: TableModel, fit: Fit, rows: Rows) -> float:
     """Return the learner's own loss, averaged over `rows`."""
     return float(model.row_loss.value(fit.decision_function(rows.X), model.encode(rows.y)).mean())

@@ -10,7 +10,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError
 from bilevel.expressions.values import current_values
-from bilevel.followers.learners import Learner, as_learner
+from bilevel.followers.learners import TableModel
 from bilevel.followers.learners.data import Data
 
 #: An attacker stays this far inside a threshold, relatively, since its own rows will move it.
@@ -31,14 +31,14 @@ class Defence(ABC):
         return f"{type(self).__name__}({self.share:g})"
 
     @abstractmethod
-    def keep(self, model: Learner) -> Array:
+    def keep(self, model: TableModel) -> Array:
         """Return a boolean for each of the learner's rows: False for those to remove.
 
         Data that hold variables are taken at their current values, as after an attack.
         """
 
     def constraints(
-        self, model: Learner, X: cp.Expression, y: Any, *, inserted: int = 0
+        self, model: TableModel, X: cp.Expression, y: Any, *, inserted: int = 0
     ) -> list[cp.Constraint] | None:
         """Return convex constraints under which new rows pass, or None if the rule has no such form.
 
@@ -50,7 +50,7 @@ class Defence(ABC):
         """
         return None
 
-    def fixed_region(self, model: Learner, x: cp.Expression, label: Any) -> list[cp.Constraint] | None:
+    def fixed_region(self, model: TableModel, x: cp.Expression, label: Any) -> list[cp.Constraint] | None:
         """Return convex constraints that a row `x` meets if the rule, fixed on `model`'s data, keeps it.
 
         `score` then bounds the harm of any attack. None, the default, says that there are none to be had.
@@ -58,9 +58,9 @@ class Defence(ABC):
         return None
 
 
-def training_data(model: Learner) -> Data:
+def training_data(model: TableModel) -> Data:
     """Return the learner's arrays, with encoded labels."""
-    if as_learner(model) is not model:
+    if not isinstance(model, TableModel):
         raise InputError(
             f"A defence takes a learner with its data, such as bl.SVM(X, y), not {model!r}. "
             "For a scikit-learn estimator, pass bl.from_sklearn(estimator, X, y)."
@@ -68,7 +68,7 @@ def training_data(model: Learner) -> Data:
     return model.data(current_values(model.inputs, required=True))
 
 
-def new_labels(model: Learner, X: cp.Expression, y: Any) -> Any:
+def new_labels(model: TableModel, X: cp.Expression, y: Any) -> Any:
     """Check new rows against the learner's data, and return their encoded labels or their responses."""
     labels = y if model.classes is None and isinstance(y, cp.Expression) else model.encode(y)
     if X.shape != (wanted := (labels.size, model.X.shape[1])):
@@ -76,7 +76,7 @@ def new_labels(model: Learner, X: cp.Expression, y: Any) -> Any:
     return labels
 
 
-def groups_of(model: Learner, y: Array) -> Array:
+def groups_of(model: TableModel, y: Array) -> Array:
     """Return each row's place in `model.classes`, from its encoded label; 0 for a regression."""
     if model.classes is None:
         return np.zeros(y.size, dtype=int)

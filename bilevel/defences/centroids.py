@@ -12,13 +12,13 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.defences.base import Defence, groups_of, new_labels, threshold, training_data, without_worst
 from bilevel.errors import InputError
-from bilevel.followers.learners import Learner
+from bilevel.followers.learners import TableModel
 
 
 class CentroidFilter(Defence):
     """Removes the rows of each class that lie farthest from its centroid, by some measure."""
 
-    def keep(self, model: Learner) -> Array:
+    def keep(self, model: TableModel) -> Array:
         groups, _, distances = self._survey(model)
         keep = np.ones(len(groups), dtype=bool)
         for group in np.unique(groups):
@@ -27,7 +27,7 @@ class CentroidFilter(Defence):
         return keep
 
     def constraints(
-        self, model: Learner, X: cp.Expression, y: Any, *, inserted: int = 0
+        self, model: TableModel, X: cp.Expression, y: Any, *, inserted: int = 0
     ) -> list[cp.Constraint]:
         groups, centroids, distances = self._survey(model)
         is_old = np.arange(len(groups)) < len(groups) - inserted
@@ -40,14 +40,14 @@ class CentroidFilter(Defence):
         }
         return self._within(X, new_groups, centroids, np.array([radii[group] for group in new_groups]))
 
-    def fixed_region(self, model: Learner, x: cp.Expression, label: Any) -> list[cp.Constraint]:
+    def fixed_region(self, model: TableModel, x: cp.Expression, label: Any) -> list[cp.Constraint]:
         """The radius is the distance of the class's farthest row that is kept."""
         groups, centroids, distances = self._survey(model)
         group = np.zeros(1, dtype=int) if model.classes is None else groups_of(model, model.encode([label]))
         radius = distances[(groups == group) & self.keep(model)].max(keepdims=True)
         return self._within(cp.vstack([x]), group, centroids, radius)
 
-    def _survey(self, model: Learner) -> tuple[Array, Array, Array]:
+    def _survey(self, model: TableModel) -> tuple[Array, Array, Array]:
         """Return each row's class, the centroids, and each row's distance."""
         X, y, weights = training_data(model)
         groups = groups_of(model, y)

@@ -5,7 +5,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array
+from bilevel.arrays import Array, Point
 from bilevel.defences.base import (
     Defence,
     groups_of,
@@ -16,13 +16,32 @@ from bilevel.defences.base import (
     without_worst,
 )
 from bilevel.expressions.derivatives import gradient_at
-from bilevel.followers.learners import Learner, Solution
+from bilevel.expressions.values import current_values
+from bilevel.followers.learners import Solution, TableModel, as_learner
 from bilevel.followers.learners.data import Data
+from bilevel.followers.learners.response import FitResponse
 
 _MOST_TRIMS = 100
 _REJECTION_ROUNDS = 10
 # A kink in the loss is rounded off by this much, since there a row's weight has no first-order effect.
 _SMOOTHING = 0.1
+
+
+class _Refitter:
+    """Fits a learner to subsets of its rows, each time from the last fit."""
+
+    def __init__(self, model: TableModel) -> None:
+        self.data, self._point = training_data(model), current_values(model.inputs)
+        self.weights = cp.Variable(len(self.data.y))
+        self.model = model.reweighted(self.weights)
+        self._last: FitResponse | None = None
+
+    def point(self, keep: Array) -> Point:
+        return self._point | {self.weights: self.data.weights * keep}
+
+    def fit(self, keep: Array, smoothing: float = 0.0) -> FitResponse:
+        self._last = self.model.respond(self.point(keep), warm=self._last, smoothing=smoothing)
+        return self._last
 
 
 class Trim(Defence):
@@ -32,15 +51,15 @@ class Trim(Defence):
     Rows far out can draw a regression through themselves, so there it also starts from the most central half.
     """
 
-    def keep(self, model: Learner) -> Array:
-        return self._trim(model, training_data(model))[0]
+    def keep(self, model: TableModel) -> Array:
+        return self._trim(model)[0]
 
     def constraints(
-        self, model: Learner, X: cp.Expression, y: Any, *, inserted: int = 0
+        self, model: TableModel, X: cp.Expression, y: Any, *, inserted: int = 0
     ) -> list[cp.Constraint] | None:
-        data, labels = training_data(model), new_labels(model, X, y)
-        _, fit = self._trim(model, data)
-        rows = len(data.y)
+        fit, labels, rows = self._trim(model)[1], new_labels(model, X, y), model.training_rows
+        if as_learner(model) is None:  # A kernel's scores are not linear in the row.
+            return None
         limit = threshold(_misfit(model, fit)[: rows - inserted], round(self.share * rows))
         scores = X @ fit.coef.T + np.broadcast_to(fit.intercept, (X.shape[0], *fit.intercept.shape))
         if model.classes is not None and len(model.classes) == 2:
@@ -52,21 +71,24 @@ class Trim(Defence):
         passes = model.row_loss.expression(scores, labels) <= limit
         return [passes] if passes.is_dcp() else None
 
-    def _trim(self, model: Learner, data: Data) -> tuple[Array, Solution]:
-        starts = [np.ones(len(data.y), dtype=bool)]
+    def _trim(self, model: TableModel) -> tuple[Array, Solution]:
+        refitter = _Refitter(model)
+        starts = [np.ones(model.training_rows, dtype=bool)]
         if model.classes is None:
-            starts.append(_central_half(data))
-        ends = (self._concentrate(model, data, keep) for keep in starts)
-        return min(ends, key=lambda end: end[1].data.weights @ end[1].loss.value(end[1].scores, data.y))
+            starts.append(_central_half(refitter.data))
+        ends = (self._concentrate(refitter, keep) for keep in starts)
+        return min(
+            ends, key=lambda end: end[1].data.weights @ end[1].loss.value(end[1].scores, end[1].data.y)
+        )
 
-    def _concentrate(self, model: Learner, data: Data, keep: Array) -> tuple[Array, Solution]:
-        groups, count = groups_of(model, data.y), round(self.share * len(data.y))
-        fit = model.fit_arrays(data.X, data.y, data.weights * keep)
+    def _concentrate(self, refitter: _Refitter, keep: Array) -> tuple[Array, Solution]:
+        groups, count = groups_of(refitter.model, refitter.data.y), round(self.share * len(keep))
+        fit = refitter.fit(keep).solution
         for _ in range(_MOST_TRIMS):
-            chosen = without_worst(_misfit(model, fit), count, groups)
+            chosen = without_worst(_misfit(refitter.model, fit), count, groups)
             if np.array_equal(chosen, keep):
                 break
-            keep, fit = chosen, model.fit_arrays(data.X, data.y, data.weights * chosen, warm=fit)
+            keep, fit = chosen, refitter.fit(chosen).solution
         return keep, fit
 
 
@@ -78,7 +100,7 @@ def _central_half(data: Data) -> Array:
     return np.asarray(distances <= np.median(distances[data.weights > 0]))
 
 
-def _misfit(model: Learner, fit: Solution) -> Array:
+def _misfit(model: TableModel, fit: Solution) -> Array:
     """Rank rows as their losses do. The margin also orders those whose hinge loss is 0."""
     is_binary = model.classes is not None and len(model.classes) == 2
     return -fit.data.y * fit.scores if is_binary else fit.loss.value(fit.scores, fit.data.y)
@@ -96,15 +118,17 @@ class RejectOnNegativeImpact(Defence):
         super().__init__(share)
         self.trusted = read_pair(trusted, "trusted")
 
-    def keep(self, model: Learner) -> Array:
-        X, y, weights = training_data(model)
-        loss, groups = model.loss(*self.trusted), groups_of(model, y)
-        smoothing = _SMOOTHING if model.smoothing_schedule else 0.0
-        keep, fit = np.ones(len(y), dtype=bool), None
+    def keep(self, model: TableModel) -> Array:
+        refitter = _Refitter(model)
+        _, y, weights = refitter.data
+        loss, groups = refitter.model.loss(*self.trusted), groups_of(model, y)
+        keep = np.ones(len(y), dtype=bool)
         for count in np.unique(np.linspace(0, self.share * len(y), _REJECTION_ROUNDS + 1).round())[1:]:
-            fit = model.fit_arrays(X, y, weights * keep, warm=fit, smoothing=smoothing)
-            slope = gradient_at(loss, {model.coef: fit.coef, model.intercept: fit.intercept})
-            cotangent = np.concatenate([np.ravel(slope[variable]) for variable in model.variables])
-            harm = np.where(keep, weights * fit.sensitivity.pull(cotangent, X=False, y=False).weights, np.inf)
+            fit = refitter.fit(keep, _SMOOTHING if model.smoothing_schedule else 0.0)
+            slope = gradient_at(loss, refitter.point(keep) | fit.values)
+            cotangent = np.concatenate([np.ravel(slope[variable]) for variable in fit.values])
+            # A kernel's own scale may depend on the weights.
+            total = fit.pull(cotangent)[refitter.weights] + slope.get(refitter.weights, 0.0)
+            harm = np.where(keep, weights * total, np.inf)
             keep = without_worst(harm, int(count), groups) | (harm <= 0)
         return keep

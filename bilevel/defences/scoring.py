@@ -13,8 +13,7 @@ from bilevel.defences.attackers import Game, Rows, mean_loss
 from bilevel.defences.base import Defence, read_pair
 from bilevel.defences.guarantees import Guarantee, guarantee
 from bilevel.errors import DataError, InputError
-from bilevel.followers.base import Follower
-from bilevel.followers.learners import Learner, as_learner
+from bilevel.followers.learners import TableModel
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.fit import read_rows
 from bilevel.followers.learners.labels import as_labels
@@ -75,7 +74,7 @@ class Scores:
 
 def score(
     defences: Defence | Iterable[Defence] | Mapping[str, Defence],
-    learner: Callable[[Any, Any], Learner],
+    learner: Callable[[Any, Any], TableModel],
     train: tuple[Any, Any],
     test: tuple[Any, Any],
     *,
@@ -104,7 +103,7 @@ def score(
             "estimator, lambda X, y: bl.from_sklearn(estimator, X, y)."
         )
     model = learner(*read_pair(train, "train"))
-    if not isinstance(model, Follower) or as_learner(model) is not model:
+    if not isinstance(model, TableModel):
         raise InputError(f"learner(X, y) gave a {type(model).__name__}. Return a learner, such as bl.SVM.")
     clean, held_out = _rows(model, train, "train"), _rows(model, test, "test")
     aim = clean if target is None else _rows(model, target, "target")
@@ -153,7 +152,7 @@ def _by_name(defences: Any) -> dict[str, Defence | None]:
     return named
 
 
-def _rows(model: Learner, pair: Any, name: str) -> Rows:
+def _rows(model: TableModel, pair: Any, name: str) -> Rows:
     X, y = read_pair(pair, name)
     X = np.atleast_2d(read_rows(X, model.X.shape[1], model.feature_names))
     if len(model.encode(y)) != len(X):

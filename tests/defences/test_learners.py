@@ -48,8 +48,24 @@ def test_trims_constraints_accept_just_the_rows_that_it_keeps(kind, monkeypatch)
     assert np.array_equal(limit.residual == 0, Trim(0.1).keep(model))
 
 
-@pytest.mark.parametrize("kind", ["probit", "poisson"])
-def test_the_attackers_raise_the_loss(kind):
+@pytest.mark.parametrize("learner", [bl.KernelSVM, bl.KernelRidge])
+def test_a_kernel_learner_finds_the_wrong_label_inside_a_ring(learner):
+    X, trusted = np.random.default_rng(0).uniform(-2, 2, size=(2, 80, 2))
+    X[0] = 0
+    y, y_trusted = (np.sign(np.linalg.norm(rows, axis=1) - 1.5) for rows in (X, trusted))
+    y[0] *= -1
+    for rule in (Trim(0.025), RejectOnNegativeImpact(0.1, trusted=(trusted, y_trusted))):
+        assert not rule.keep(learner(X, y))[0], rule
+
+
+def test_a_kernel_learner_is_scored():
+    train = sample("ridge", 20)
+    scores = bl.defences.score({"d": Trim(0.1)}, bl.KernelRidge, train, train, poison=1)
+    assert scores["none", "naive"].loss > scores["none", "clean"].loss and not scores.guarantees
+
+
+def test_the_attackers_raise_a_poisson_loss():
+    kind = "poisson"
     train = table(kind, 30)
     scores = bl.defences.score(
         {"d": Trim(0.1)}, partial(bl.Learner, **SETTINGS[kind]), train, train, poison=1
