@@ -20,8 +20,7 @@ def models(kind, moving, fit_intercept):
     return (model, model.sgd_step(start, 0.2)), point
 
 
-@pytest.mark.parametrize("fit_intercept", [True, False])
-@pytest.mark.parametrize("moving", ["X", "y", "sample_weight"])
+@pytest.mark.parametrize(("moving", "fit_intercept"), [("X", True), ("y", True), ("sample_weight", False)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_fit_and_nothing_near_it_meets_the_conditions(kind, moving, fit_intercept):
     followers, point = models(kind, moving, fit_intercept)

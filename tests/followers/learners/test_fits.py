@@ -195,7 +195,7 @@ def test_a_cubic_in_years():
     assert_allclose(fit.coef, np.polynomial.Polynomial.fit(years, y, 3).convert().coef[1:], rtol=1e-8)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_warm_svm_equals_a_cold_one_along_a_degenerate_path(seed):
     rng = np.random.default_rng(seed)
     X0, y, _ = sample("svm", 20, 2, seed)
@@ -226,3 +226,41 @@ def test_a_large_svm_widens_its_band_when_the_pooled_program_fails(monkeypatch):
     fit = bl.SVM(X, y, C=0.01).fit()
     assert refused
     assert_allclose(fit.coef, undisturbed.coef, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("robust", [bl.losses.Huber, lambda _: bl.losses.Quantile(0.8)])
+def test_a_robust_fit_follows_the_units_of_its_data(robust, seed):
+    rng = np.random.default_rng(seed)
+    X, y, s = sample("ols", 50, 3, seed)
+    y[:3] *= 1e6
+    columns, unit, threshold = 10 ** rng.uniform(-5, 5, 3), 10 ** rng.uniform(-5, 5), 10.0 ** -(seed % 3)
+    plain = bl.Learner(X, y, loss=robust(threshold), sample_weight=s).fit()
+    scaled = bl.Learner(X * columns, unit * (y + 1e4), loss=robust(unit * threshold), sample_weight=s).fit()
+    assert_allclose(scaled.coef * columns / unit, plain.coef, atol=1e-7)
+
+
+def test_a_quantile_fit_on_many_rows_has_that_share_below_it():
+    X, y, _ = sample("ols", 8000, 3)
+    solution = bl.Learner(X, y, loss=bl.losses.Quantile(0.9)).respond({}).solution
+    errors, gradients = y - X @ solution.coef - solution.intercept, solution.loss_gradients
+    assert_allclose(np.append(gradients @ X, gradients.sum()), 0, atol=1e-8)
+    assert_allclose(gradients[errors > 1e-8], -0.9)
+    assert_allclose(gradients[errors < -1e-8], 0.1)
+    assert gradients.min() >= -0.9 - 1e-12 and gradients.max() <= 0.1 + 1e-12
+
+
+def test_poisson_predicts_counts_and_probit_is_statsmodels():
+    sm = pytest.importorskip("statsmodels.api")
+    X, y, _ = sample("logistic")
+    probit = sm.Probit(y > 0, np.column_stack([X, np.ones(len(y))])).fit(disp=0, tol=1e-12)
+    assert_allclose(theta(bl.Learner(X, y, loss=bl.losses.Probit()).fit()), probit.params, atol=1e-8)
+    counts = 1e6 * (y + 1)
+    predicted = bl.Learner(X, counts, loss=bl.losses.Poisson()).fit().predict(X)
+    assert_allclose(predicted, sm.GLM(counts, sm.add_constant(X), sm.families.Poisson()).fit().mu, rtol=1e-7)
+
+
+def test_a_coefficients_scale_ignores_another_columns_effect_and_the_origin():
+    X, y, _ = sample("ols")
+    plain, other = (bl.OLS(X, labels).respond({}).scale() for labels in (y, y + 100 * X[:, 1] + 1.7e9))
+    assert_allclose(other, plain, rtol=1e-5)

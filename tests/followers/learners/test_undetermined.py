@@ -96,3 +96,26 @@ def test_a_dropped_class_has_no_fit(kind):
     keep = cp.Variable(len(y))
     with pytest.raises(bl.NoResponseError, match="No row of class 1"):
         learner(kind, X, y, sample_weight=keep).respond({keep: 1.0 * (y != 1)})
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "is_tied"),
+    [
+        (bl.losses.Quantile(), [1, 2, 3, 4], True),
+        (bl.losses.Quantile(), [1, 2, 2, 4], False),
+        (bl.losses.Quantile(0.6), [1, 2, 3, 4], False),
+        (bl.losses.Huber(0.1), [1, 2, 3, 4], True),
+        (bl.losses.Huber(0.6), [1, 2, 3, 4], False),
+    ],
+)
+def test_the_median_of_a_group_is_free_only_in_a_gap(loss, y, is_tied):
+    is_treated = np.repeat([1.0, 0.0], [4, 3])[:, None]
+    assert free_entries(bl.Learner(is_treated, [*y, 5, 6, 7], loss=loss)) == [0] * is_tied
+
+
+def test_counts_of_zero_can_leave_no_poisson_fit():
+    is_treated = np.repeat([1.0, 0.0], 3)[:, None]
+    with pytest.raises(bl.NoResponseError, match="counts are 0"):
+        bl.Learner(is_treated, [0, 0, 0, 1, 2, 0], loss=bl.losses.Poisson()).fit()
+    with pytest.raises(bl.NoResponseError, match="Every count is 0"):
+        bl.Learner(is_treated, np.zeros(6), loss=bl.losses.Poisson(), penalty=bl.penalties.L2()).fit()
