@@ -74,7 +74,7 @@ def is_same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b) or a.shape != b.shape or len(a.args) != len(b.args):
         return a is b
     if isinstance(a, cp.Constant):
-        return a.value is b.value or np.array_equal(dense(a.value), dense(b.value))
+        return a.value is b.value or not np.sum(a.value != b.value)
     if isinstance(a, index | special_index):
         return is_same(a.args[0], b.args[0]) and np.array_equal(sources(a, 0), sources(b, 0))
     if isinstance(a, cp.Power):

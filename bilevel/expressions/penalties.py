@@ -29,7 +29,7 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Penalty:
+class Distance:
     """A distance of one variable v from `centre`, with δ = v - centre and w = `weights` ≥ 0.
 
     "squared" is Σ wδ², "l1" is Σ w|δ|, and "l2" is ‖wδ‖₂, along `axis` and summed if there is one.
@@ -134,7 +134,7 @@ def _unwrapped(node: cp.Expression) -> cp.Expression:
     return node
 
 
-def read_penalty(term: Term) -> Penalty | None:
+def read_penalty(term: Term) -> Distance | None:
     """Return the term as a distance of one variable from a fixed point, if it is exactly that."""
     norm = read_norm(term.expression)
     if norm is None or np.any(term.weight * norm.weight < 0):
@@ -157,7 +157,7 @@ def read_penalty(term: Term) -> Penalty | None:
             return None
         weight = carried(np.asarray(weight)) if np.ndim(weight) else weight
     weights = weight * (scale**2 if norm.kind == "squared" else scale)
-    return Penalty(norm.kind, part.variable, np.asarray(weights, dtype=float), part.centre, axis)
+    return Distance(norm.kind, part.variable, np.asarray(weights, dtype=float), part.centre, axis)
 
 
 def _keeps_groups(carried: Callable[[Array], Array], shape: tuple[int, ...], axis: int, used: Array) -> bool:
@@ -167,3 +167,6 @@ def _keeps_groups(carried: Callable[[Array], Array], shape: tuple[int, ...], axi
     labels = np.rint(carried(np.expand_dims(np.arange(1.0, shape[1 - axis] + 1), axis)))
     top = labels.max(axis=axis, keepdims=True)
     return bool(np.all((labels == top) | ~used)) and len(np.unique(top[top > 0])) == np.count_nonzero(top)
+
+
+Penalty = Distance

@@ -25,7 +25,7 @@ def _is_sparse(value: Any) -> bool:
 
 def value_at(expression: cp.Expression, point: Mapping[cp.Variable, Array]) -> Array:
     """Return the value with variables from `point` and parameters as they stand. It may alias an input."""
-    return dense(Trace(point).value(expression))
+    return dense(EvaluationTrace(point).value(expression))
 
 
 def current_values(variables: Iterable[cp.Variable], *, required: bool = False) -> Point:
@@ -46,7 +46,7 @@ def store_value(variable: Leaf, value: Array | None) -> None:
     variable.save_value(value)
 
 
-class Trace:
+class EvaluationTrace:
     """One evaluation, which keeps each node's value for sharing and for a backward pass."""
 
     def __init__(self, point: Mapping[cp.Variable, Array]) -> None:
@@ -109,13 +109,16 @@ class Trace:
 
 
 @cache
-def _evaluator(kind: type) -> Callable[[Trace, Any], Any]:
-    """Return the method of `Trace` for a class of nodes. Testing each node costs more than a small atom."""
-    special: dict[type, Callable[[Trace, Any], Any]] = {
-        cp.Variable: Trace._variable,
-        Leaf: Trace._leaf,
-        cp.AddExpression: Trace._sum,
-        Promote: Trace._promoted,
-        cp.quad_over_lin: Trace._squares,
+def _evaluator(kind: type) -> Callable[[EvaluationTrace, Any], Any]:
+    """Return the method for a class of nodes. Testing each node costs more than a small atom."""
+    special: dict[type, Callable[[EvaluationTrace, Any], Any]] = {
+        cp.Variable: EvaluationTrace._variable,
+        Leaf: EvaluationTrace._leaf,
+        cp.AddExpression: EvaluationTrace._sum,
+        Promote: EvaluationTrace._promoted,
+        cp.quad_over_lin: EvaluationTrace._squares,
     }
-    return next((special[base] for base in kind.__mro__ if base in special), Trace._atom)
+    return next((special[base] for base in kind.__mro__ if base in special), EvaluationTrace._atom)
+
+
+Trace = EvaluationTrace

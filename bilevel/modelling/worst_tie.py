@@ -4,13 +4,14 @@ The worst response maximises a convex function over the ties. For an affine goal
 linear program. For any other it is a local search, from tangent to tangent.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate
+from bilevel.errors import ModelError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.nodes import holds, shaped
 from bilevel.expressions.printing import text_of
@@ -145,15 +146,24 @@ def _highest(ties: Ties, scalar: cp.Expression, scales: Point) -> tuple[Point, f
                 break
             if is_endless and scalar.is_convex():
                 return point, np.inf
-            best, height, slopes = point, value, gradient_at(scalar, point, wrt=ties.variables)
+            best, height, slopes = point, value, _slopes(ties, scalar, point)
     return best, height
+
+
+def _slopes(ties: Ties, scalar: cp.Expression, point: Mapping[cp.Variable, Array]) -> Point:
+    """Return the gradient, or 0 where there is none, as at the edge of an entropy's domain."""
+    try:
+        slopes = gradient_at(scalar, point, wrt=ties.variables)
+    except ModelError:
+        slopes = {}
+    return {v: np.nan_to_num(slopes.get(v, np.zeros(v.shape)), posinf=0, neginf=0) for v in ties.variables}
 
 
 def _first_slopes(ties: Ties, scalar: cp.Expression, scales: Point) -> Iterator[Point]:
     """A curved function may be level at the leader's choice, so it also starts both ways along any line."""
-    slopes = gradient_at(scalar, ties.point, wrt=ties.variables)
+    slopes = _slopes(ties, scalar, ties.point)
     yield slopes
     if not scalar.is_affine():
         rng = np.random.default_rng(0)
-        line = {variable: rng.normal(size=variable.shape) / scales[variable] for variable in slopes}
+        line = {v: rng.normal(size=v.shape) / scales[v] for v in scalar.variables() if v in slopes}
         yield from (line, {variable: -slope for variable, slope in line.items()})

@@ -15,7 +15,7 @@ from bilevel.expressions.derivatives.symbolic import Seed, gradients
 from bilevel.expressions.nodes import holds, shaped, summands
 from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.rewriting import substitute
-from bilevel.expressions.values import Trace, value_at
+from bilevel.expressions.values import EvaluationTrace, value_at
 
 
 class Restriction:
@@ -105,7 +105,9 @@ def _constant_jacobian(expressions: list[cp.Expression], variables: list[cp.Vari
     parameters = {leaf: value for leaf, value in ones.items() if isinstance(leaf, cp.Parameter)}
     expressions = [substitute(e, parameters) for e in expressions]
     with np.errstate(all="ignore"):
-        return sp.csr_array(Differentiator().tangents(expressions, Trace(ones), identity_seeds(variables)))
+        return sp.csr_array(
+            Differentiator().tangents(expressions, EvaluationTrace(ones), identity_seeds(variables))
+        )
 
 
 def _square_root(matrix: sp.csr_array) -> Array | None:

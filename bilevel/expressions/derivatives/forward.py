@@ -18,7 +18,7 @@ from bilevel.expressions.atoms import (
 )
 from bilevel.expressions.derivatives.reverse import rule_for
 from bilevel.expressions.nodes import SELECTIONS, TRANSPARENT, sources
-from bilevel.expressions.values import Trace, dense
+from bilevel.expressions.values import EvaluationTrace, dense
 
 _SELECTIONS = (*SELECTIONS, diag_mat, diag_vec, cp.upper_tri)
 
@@ -74,7 +74,7 @@ class Differentiator:
         self._matrices: dict[tuple[int, int], tuple[cp.Expression, sp.csr_array]] = {}
 
     def tangents(
-        self, expressions: Sequence[cp.Expression], trace: Trace, seeds: Mapping[cp.Variable, Any]
+        self, expressions: Sequence[cp.Expression], trace: EvaluationTrace, seeds: Mapping[cp.Variable, Any]
     ) -> Any:
         """Return the stacked derivatives along `seeds`, each (variable.size, k): all dense or all CSR."""
         done: dict[int, Any] = {id(variable): seed for variable, seed in seeds.items()}
@@ -94,7 +94,7 @@ class Differentiator:
         done.clear()  # `visit` refers to itself, so the tangents would last until a garbage collection.
         return sp.vstack(blocks, format="csr") if sp.issparse(example) else np.vstack(blocks)
 
-    def _through(self, node: Any, position: int, tangent: Any, trace: Trace) -> Any:
+    def _through(self, node: Any, position: int, tangent: Any, trace: EvaluationTrace) -> Any:
         arg = node.args[position]
         if isinstance(node, NegExpression):
             return -tangent
@@ -122,7 +122,7 @@ class Differentiator:
         return self._matrices[id(node), position][1]
 
 
-def _slope(node: Any, position: int, trace: Trace) -> Array:
+def _slope(node: Any, position: int, trace: EvaluationTrace) -> Array:
     """Each entry of the argument feeds one output, so a cotangent of ones gives the partial derivatives."""
     return dense(rule_for(node)(node, trace, np.ones(node.shape), position))
 

@@ -27,10 +27,10 @@ from bilevel.expressions.atoms import (
     index,
     special_index,
 )
-from bilevel.expressions.values import Trace, dense
+from bilevel.expressions.values import EvaluationTrace, dense
 
 #: (node, trace, cotangent of the node, position of an argument) -> cotangent of that argument.
-Rule = Callable[[Any, Trace, Array, int], Any]
+Rule = Callable[[Any, EvaluationTrace, Array, int], Any]
 
 
 def gradient_at(
@@ -39,7 +39,7 @@ def gradient_at(
     cotangent: Array | float = 1.0,
     *,
     wrt: Collection[cp.Variable] | None = None,
-    trace: Trace | None = None,
+    trace: EvaluationTrace | None = None,
 ) -> Point:
     """Return the gradient of `sum(cotangent * expression)` in each variable of `wrt` that it holds.
 
@@ -47,7 +47,7 @@ def gradient_at(
     values, so `point` may be empty for an affine expression. The arrays may alias `cotangent`.
     """
     wanted = None if wrt is None else {variable.id for variable in wrt}
-    trace = trace or Trace(point)
+    trace = trace or EvaluationTrace(point)
     total: Point = {}
     pending = [(expression, np.broadcast_to(cotangent, expression.shape))]
     while pending:
@@ -77,7 +77,7 @@ def _reduce_to(seed: Array, shape: tuple[int, ...]) -> Array:
     return seed.sum(axis=tuple(k for k, n in enumerate(shape) if n == 1), keepdims=True)
 
 
-def _arg(node: Any, trace: Trace, position: int = 0) -> Array:
+def _arg(node: Any, trace: EvaluationTrace, position: int = 0) -> Array:
     return dense(trace.value(node.args[position]))
 
 
@@ -88,7 +88,7 @@ def _spread(node: Any, reduced: Any) -> Array:
     return np.broadcast_to(reduced, node.args[0].shape)
 
 
-def _matmul(node: Any, trace: Trace, seed: Array, position: int) -> Any:
+def _matmul(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Any:
     left, right = node.args
     if left.ndim > 2 or right.ndim > 2:
         return _by_cvxpy(node, trace, seed, position)
@@ -102,18 +102,18 @@ def _matmul(node: Any, trace: Trace, seed: Array, position: int) -> Any:
     return np.outer(dense(other), seed) if other.ndim == 1 else other.T @ seed
 
 
-def _divide(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _divide(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     divisor = _arg(node, trace, 1)
     return seed / divisor if position == 0 else -seed * _arg(node, trace) / divisor**2
 
 
-def _index(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _index(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     source = node.args[0]
     taken = np.asarray(node.numeric([np.arange(source.size, dtype=float).reshape(source.shape)]))
     return np.bincount(taken.ravel().astype(np.intp), seed.ravel(), source.size)
 
 
-def _join(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _join(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     if isinstance(node, Vstack):
         axis = 0
     elif isinstance(node, Hstack):
@@ -126,25 +126,25 @@ def _join(node: Any, trace: Trace, seed: Array, position: int) -> Array:
     return seed[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def _quad_over_lin(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _quad_over_lin(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     divisor = _arg(node, trace, 1).reshape(())
     if position == 1:
         return -seed * trace.value(node) / divisor
     return _spread(node, 2 * seed / divisor) * _arg(node, trace)
 
 
-def _quad_form(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _quad_form(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     x, matrix = _arg(node, trace).ravel(), trace.value(node.args[1])
     return seed.item() * (np.outer(x, x) if position else matrix @ x + matrix.T @ x)
 
 
-def _pnorm(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _pnorm(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     x, norm = _arg(node, trace), _spread(node, trace.value(node))
     ratio = np.divide(x, norm, out=np.zeros(x.shape), where=norm > 0)
     return _spread(node, seed) * np.sign(ratio) * np.abs(ratio) ** (float(node.p) - 1)
 
 
-def _extreme(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _extreme(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     """max, min and norm_inf share the cotangent among the entries that tie."""
     x = _arg(node, trace)
     sign = np.sign(x) if isinstance(node, cp.norm_inf) else 1.0
@@ -152,19 +152,19 @@ def _extreme(node: Any, trace: Trace, seed: Array, position: int) -> Array:
     return sign * ties * _spread(node, seed) / ties.sum(axis=node.axis, keepdims=True)
 
 
-def _pairwise_extreme(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _pairwise_extreme(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     ties = [_arg(node, trace, k) == trace.value(node) for k in range(len(node.args))]
     return seed * ties[position] / sum(ties)
 
 
-def _power(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _power(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     p, x = float(node.p.value), _arg(node, trace)
     with np.errstate(divide="ignore", invalid="ignore"):
         # A root has a value at 0 but no finite slope, so it takes that of a point nearby.
         return seed * p * (np.where(x == 0, 1e-12, x) if 0 <= p < 1 else x) ** (p - 1)
 
 
-def _by_cvxpy(node: Any, trace: Trace, seed: Array, position: int) -> Array:
+def _by_cvxpy(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     """Ask the atom for its Jacobian, which is in column-major order."""
     values = [
         np.zeros(arg.shape) if node.is_atom_affine() and arg.variables() else dense(trace.value(arg))

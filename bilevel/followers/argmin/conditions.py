@@ -15,7 +15,7 @@ from bilevel.expressions.printing.formula import Formula
 from bilevel.expressions.printing.typesetting import definition, listed, membership
 from bilevel.expressions.rewriting import walk
 from bilevel.expressions.values import value_at
-from bilevel.followers.argmin.program import Block, Program
+from bilevel.followers.argmin.program import ConstraintBlock, SmoothProgram
 from bilevel.followers.kkt import Equation, KKTSystem, Pair
 
 _SHORT = 8
@@ -48,7 +48,7 @@ class _ConicSystem(KKTSystem):
 def kkt_system(
     title: str,
     stated: tuple[cp.Minimize | cp.Maximize, Sequence[cp.Constraint]],
-    program: Program,
+    program: SmoothProgram,
     handed_out: Collection[cp.Variable],
     complete: Callable[[Mapping[cp.Variable, Array]], Point],
     printer: Printer,
@@ -108,7 +108,7 @@ def kkt_system(
     return KKTSystem(*parts, orthogonal=list(zip(*sides, strict=True)))
 
 
-def _partials(program: Program) -> Iterator[tuple[cp.Expression, cp.Expression]]:
+def _partials(program: SmoothProgram) -> Iterator[tuple[cp.Expression, cp.Expression]]:
     """Yield each unknown with ∇L in it; entry by entry for a short vector that the user indexes."""
     nodes = (node for root in (program.objective, *program.slacks) for node in walk(root))
     indexed = {id(node.args[0]) for node in nodes if is_entry(node)}
@@ -135,7 +135,7 @@ def _stationarity(by: Formula, slope: Formula, gradient: cp.Expression) -> Equat
     return Equation(Formula(text, latex), gradient)
 
 
-def _margin(block: Block, parts: Sequence[cp.Expression]) -> cp.Expression:
+def _margin(block: ConstraintBlock, parts: Sequence[cp.Expression]) -> cp.Expression:
     """The least eigenvalue of a point of the block's cone, which is in the cone iff this is at least 0."""
     if block.kind == "soc":
         return parts[0] - cp.norm(parts[1], 2, axis=block.smooth.axis if parts[1].ndim > 1 else None)

@@ -14,10 +14,10 @@ from bilevel.expressions.inputs import check_constants, check_nesting, read_valu
 from bilevel.expressions.printing import Printer
 from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.rewriting import freeze_parameters
-from bilevel.expressions.values import Trace, current_values, dense, value_at
+from bilevel.expressions.values import EvaluationTrace, current_values, dense, value_at
 from bilevel.followers.argmin.conditions import kkt_system
 from bilevel.followers.argmin.convexity import ConvexForm
-from bilevel.followers.argmin.program import Program
+from bilevel.followers.argmin.program import SmoothProgram
 from bilevel.followers.argmin.recognition import WrittenLearner, WrittenResponse, read_learner
 from bilevel.followers.argmin.response import ArgminResponse
 from bilevel.followers.argmin.solution_set import SolutionSet
@@ -38,7 +38,7 @@ _CHOICE = 1e-6
 _TIE_BREAK_WEIGHT = 1e-5
 
 
-class Solution(NamedTuple):
+class ArgminSolution(NamedTuple):
     """A follower solved alone: its variables, its objective value, and each constraint's multiplier."""
 
     values: Point
@@ -94,7 +94,7 @@ class Argmin(Follower):
             check_constants(root)
         self.convex = ConvexForm(objective, self.constraints, self.decisions)
         self.cost = self.convex.cost
-        self.program = Program(
+        self.program = SmoothProgram(
             self.cost,
             self.convex.constraints,
             self.decisions,
@@ -151,7 +151,7 @@ class Argmin(Follower):
         self._system = None
         return list(handed) if isinstance(constraint, cp.SOC) else handed[0]
 
-    def solve(self, point: Mapping[cp.Variable, Any] | None = None) -> Solution:
+    def solve(self, point: Mapping[cp.Variable, Any] | None = None) -> ArgminSolution:
         """Solve the follower alone. Inputs that `point` lacks are at their `.value`, and no `.value` changes.
 
         Raises:
@@ -178,7 +178,7 @@ class Argmin(Follower):
             if block.source is not None
         }
         values = {variable: found[variable] for variable in self.variables}
-        return Solution(values, value_at(self.objective.expr, found).item(), duals)
+        return ArgminSolution(values, value_at(self.objective.expr, found).item(), duals)
 
     def respond(
         self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
@@ -214,7 +214,7 @@ class Argmin(Follower):
         point = {
             v: attribute_box(v).clip(rng.uniform(0.5, 1, v.shape)) for v in (*self.inputs, *program.unknowns)
         }
-        trace = Trace(point | {m: np.zeros(m.shape) for m in program.multipliers})
+        trace = EvaluationTrace(point | {m: np.zeros(m.shape) for m in program.multipliers})
         slopes = np.abs(np.concatenate([dense(trace.value(e)).ravel() for e in program.gradient]))
         slopes = slopes[np.isfinite(slopes) & (slopes > 0)]
         return float(np.median(slopes)) if len(slopes) else 1.0

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from bilevel.arrays import Array, Point, unflatten
-from bilevel.expressions.values import Trace, dense
-from bilevel.followers.argmin.program import Program
+from bilevel.expressions.values import EvaluationTrace, dense
+from bilevel.followers.argmin.program import SmoothProgram
 from bilevel.solvers import ConeProgram, Cones
 from bilevel.solvers.scaling import scaling_for
 
@@ -29,17 +29,17 @@ class Units(NamedTuple):
 class Instance:
     """Evaluates ∇L, s and their derivatives, all scaled. z and λ are scaled too."""
 
-    def __init__(self, program: Program, inputs: Point, units: Units) -> None:
+    def __init__(self, program: SmoothProgram, inputs: Point, units: Units) -> None:
         self.program, self.inputs, self.cones, self.units = program, inputs, program.cones, units
         self.n, self.m = program.size, program.cones.size
         self.columns, self.rows, self.cost = units
         #: The user's (∇L, s) over the scaled ones.
         self.equation_units = np.concatenate([self.cost / self.columns, self.rows])
         self.origin = np.zeros(self.n), np.zeros(self.m)
-        self._last: tuple[Array, Array, Trace] | None = None
+        self._last: tuple[Array, Array, EvaluationTrace] | None = None
 
     @classmethod
-    def scaled(cls, program: Program, inputs: Point, near: Array | None = None) -> "Instance":
+    def scaled(cls, program: SmoothProgram, inputs: Point, near: Array | None = None) -> "Instance":
         """Return the instance in the units that suit its quadratic model at 0, or at a rough solution."""
         n, m = program.size, program.cones.size
         raw = cls(program, inputs, Units(np.ones(n), np.ones(m), 1.0))
@@ -71,10 +71,10 @@ class Instance:
         """Return the multipliers in the user's units."""
         return unflatten(multipliers * self.cost / self.rows, self.program.multipliers)
 
-    def trace(self, z: Array, multipliers: Array) -> Trace:
+    def trace(self, z: Array, multipliers: Array) -> EvaluationTrace:
         """Return an evaluation of the program's expressions; asking twice with the same arrays is free."""
         if self._last is None or self._last[0] is not z or self._last[1] is not multipliers:
-            self._last = z, multipliers, Trace(self.point(z, multipliers))
+            self._last = z, multipliers, EvaluationTrace(self.point(z, multipliers))
         return self._last[2]
 
     def values(self, z: Array, multipliers: Array) -> tuple[Array, Array]:
@@ -101,17 +101,6 @@ class Instance:
         if not self._is_inside(self.trace(z, multipliers)):
             return sp.coo_array((self.n, self.n)), sp.coo_array((self.m, self.n))
         return self._scaled_matrices(*self._raw_matrices(z, multipliers))
-
-    def is_balanced(self, z: Array, multipliers: Array) -> bool:
-        """Whether a QP's ∇L = q + Hz - Aᵀλ is small beside its three terms; any other program passes.
-
-        Far along a ray of an unbounded program, it is small only beside the products within those terms.
-        """
-        if not self.program.is_qp:
-            return True
-        _, sizes, hessian, jacobian = self._quadratic
-        terms = np.vstack([sizes[: self.n], hessian @ z, transposed_product(jacobian, multipliers)])
-        return bool(np.abs(self.values(z, multipliers)[0]).max() <= 1e-4 * np.abs(terms).max() + 1e-7)
 
     def tangents(self, z: Array, multipliers: Array, seeds: Mapping[cp.Variable, Any]) -> Any:
         """Return the derivatives of the user's (∇L, s) along `seeds`."""
@@ -143,7 +132,7 @@ class Instance:
     def _stacked(self, measure: Callable[[cp.Expression], Any]) -> Array:
         return np.concatenate([dense(measure(e)).ravel() for e in self.program.equations])
 
-    def _is_inside(self, trace: Trace) -> bool:
+    def _is_inside(self, trace: EvaluationTrace) -> bool:
         return all(np.all(trace.value(edge) < 0) for edge in self.program.edges)
 
 

@@ -13,6 +13,7 @@ from bilevel.arrays import Array
 from bilevel.followers.argmin.cones import ProjectionJacobian
 from bilevel.followers.argmin.instance import Instance
 from bilevel.followers.argmin.linear import KKTMatrix
+from bilevel.solvers.newton import NewtonStep, backtrack
 
 #: The relative residual at which the iteration stops, and the one up to which it has succeeded.
 _EXACT, CONVERGED = 1e-13, 1e-9
@@ -67,9 +68,7 @@ class KKTPoint:
         """The largest relative violation of an equation; infinite outside the domain."""
         if not np.isfinite(self.equations).all() or not all(np.isfinite(m.data).all() for m in self.matrices):
             return np.inf
-        worst = float(np.max(np.abs(self.equations) / self.sizes))
-        is_illusion = worst < HOPELESS and not self.instance.is_balanced(self.z, self.multipliers)
-        return 1.0 if is_illusion else worst
+        return float(np.max(np.abs(self.equations) / self.sizes))
 
     @property
     def has_converged(self) -> bool:
@@ -97,7 +96,9 @@ def newton(start: KKTPoint, iterations: int) -> KKTPoint:
         if not _EXACT < current.residual < np.inf:
             break
         step = current.factors.solve(-current.equations)
-        following = _line_search(current, step) if is_damped else current.moved(step)
+        following = (
+            _line_search(current, step) if is_damped and not current.has_converged else current.moved(step)
+        )
         if following is None:
             break
         has_stalled = best.has_converged and following.residual > best.residual / 4
@@ -110,9 +111,10 @@ def newton(start: KKTPoint, iterations: int) -> KKTPoint:
 def _line_search(current: KKTPoint, step: Array) -> KKTPoint | None:
     weights = np.ones(len(step))
     weights[: current.instance.n] /= 1 + np.sqrt(np.abs(current.matrices[0].diagonal()))
-    merit = np.linalg.norm(weights * current.equations)
-    for length in 0.5 ** np.arange(1 if current.has_converged else 25):
+    merit = float(np.linalg.norm(weights * current.equations))
+
+    def move(length: float) -> tuple[KKTPoint, float]:
         trial = current.moved(length * step)
-        if np.linalg.norm(weights * trial.equations) <= (1 - 1e-4 * length) * merit:
-            return trial
-    return None
+        return trial, float(np.linalg.norm(weights * trial.equations)) - merit
+
+    return backtrack(NewtonStep(merit, move))

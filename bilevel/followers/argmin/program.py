@@ -28,7 +28,7 @@ Kind = Literal["zero", "nonneg", "soc", "psd"]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ConstraintBlock:
     """One constraint of the program. A second-order cone has two slacks, (t, v); the others have one.
 
     Attributes:
@@ -53,7 +53,7 @@ class Block:
         ]
 
 
-class Program:
+class SmoothProgram:
     """The structure of a follower, which holds for every leader point.
 
     z is the flat `unknowns`: the user's variables, then those that stand for atoms with kinks.
@@ -134,7 +134,7 @@ class Program:
         )
         return np.concatenate([np.zeros(0, int), *(starts[m] + np.arange(m.size) for m in multipliers)])
 
-    def convex_constraint(self, block: Block, point: Mapping[cp.Variable, Array]) -> cp.Constraint:
+    def convex_constraint(self, block: ConstraintBlock, point: Mapping[cp.Variable, Array]) -> cp.Constraint:
         """Return the block as a DCP constraint on the `restriction`'s stand-ins, at the leader's point."""
         slacks = [self.restriction.at(self.restriction.concave(slack), point) for slack in block.slacks]
         if block.kind == "soc":
@@ -142,7 +142,7 @@ class Program:
         (slack,) = slacks
         return -slack == 0 if block.kind == "zero" else slack >= 0 if block.kind == "nonneg" else slack >> 0
 
-    def _is_qualified(self, stated: list[Block]) -> bool:
+    def _is_qualified(self, stated: list[ConstraintBlock]) -> bool:
         """Whether Slater's condition holds wherever the program is feasible.
 
         Affine constraints need no interior point, and the epigraphs of the objective's atoms have one.
@@ -179,7 +179,7 @@ class Program:
                 return cone_under(height, norm, norm.args[0])
         return constraint.copy([lift(arg) for arg in args])
 
-    def _block(self, constraint: cp.Constraint) -> Block:
+    def _block(self, constraint: cp.Constraint) -> ConstraintBlock:
         kind: Kind
         if isinstance(constraint, cp.SOC):
             kind, letters, slacks = "soc", "λμ", tuple(constraint.args)
@@ -195,7 +195,7 @@ class Program:
             self._new_multiplier(slack.shape, self._new_name(letter))
             for slack, letter in zip(slacks, letters, strict=True)
         ]
-        return Block(kind, slacks, tuple(multipliers), constraint)
+        return ConstraintBlock(kind, slacks, tuple(multipliers), constraint)
 
     def _cones(self) -> ConeRows:
         free, second_order, semidefinite = [np.zeros(0, int)], [], []

@@ -17,8 +17,8 @@ from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.rewriting import sound_problem
 from bilevel.expressions.values import current_values, dense, value_at
 from bilevel.followers.argmin.instance import Instance
-from bilevel.followers.argmin.newton import CONVERGED, HOPELESS, KKTPoint, newton
-from bilevel.followers.argmin.program import Program
+from bilevel.followers.argmin.newton import HOPELESS, KKTPoint, newton
+from bilevel.followers.argmin.program import SmoothProgram
 from bilevel.solvers import ConeProgram, Cones, Outcome, Verdict, solve, solve_cone_program
 from bilevel.solvers.backends import call
 from bilevel.solvers.tolerances import ACCURACY
@@ -26,13 +26,16 @@ from bilevel.solvers.tolerances import ACCURACY
 #: A leader's best point often leaves the follower one feasible point, or indifferent along a ray, which
 #: rounding can undo. So constants and costs may move by this share of their terms.
 _LEEWAY = 1e-7
-#: A solution this far under its units shows that loose bounds have set them.
+#: A larger residual may come from an active set that is a row off (`test_an_svm_on_badly_scaled_columns`).
+_RIGHT_ACTIVE_SET = 1e-12
+#: A solution this far under its units shows that loose bounds have set them
+#: (`test_loose_bounds_do_not_blur_a_small_solution`).
 _TINY = 1e-3
 #: An entry of a rough solution under this share of the largest may stand for 0, and gives no unit.
 _SIGNIFICANT = 1e-5
 
 
-def solve_program(program: Program, inputs: Point, warm: KKTPoint | None, mu: float) -> KKTPoint:
+def solve_program(program: SmoothProgram, inputs: Point, warm: KKTPoint | None, mu: float) -> KKTPoint:
     """Return the solution; for μ > 0, the point of the central path with λ ∘ s = μ, if there is such a path.
 
     Raises:
@@ -52,7 +55,7 @@ def solve_program(program: Program, inputs: Point, warm: KKTPoint | None, mu: fl
     return exact
 
 
-def _from_nothing(program: Program, inputs: Point) -> KKTPoint:
+def _from_nothing(program: SmoothProgram, inputs: Point) -> KKTPoint:
     is_cone_program = program.is_qp and not program.cones.semidefinite
     if program.cones.has_kinks and not is_cone_program:
         return _by_cvxpy(program, inputs)
@@ -72,7 +75,7 @@ def _as_cone_program(instance: Instance) -> KKTPoint:
     stated = _Stated(instance, 0.0)
     outcome = call("CLARABEL", stated.program, ACCURACY, np.inf)
     found = _polished(stated, outcome) if outcome.is_solved else None
-    if found is not None and found.has_converged and not 0 < np.abs(found.z).max() < _TINY:
+    if found is not None and found.residual < _RIGHT_ACTIVE_SET and not 0 < np.abs(found.z).max() < _TINY:
         return found
     ends = [] if found is None else [found]
     for leeway in (0.0, _LEEWAY):
@@ -84,14 +87,15 @@ def _as_cone_program(instance: Instance) -> KKTPoint:
         is_proved = outcome.value - outcome.bound <= _LEEWAY * max(abs(outcome.value), 1.0)
         if outcome.is_solved:
             ends.insert(0, _polished(stated, outcome, in_own_units=is_proved))
-            if converged := [end for end in ends if end.has_converged]:
-                return converged[0]
+            # Where the residuals cannot tell them apart, the later point has the better units.
+            if (best := min(ends, key=lambda end: max(end.residual, _RIGHT_ACTIVE_SET))).has_converged:
+                return best
     if outcome.status == Verdict.INFEASIBLE:
         _refuse(outcome)
-    best = min(ends, key=lambda end: end.residual, default=None)
+    closest = min(ends, key=lambda end: end.residual, default=None)
     # A cone without an interior leaves an optimum without multipliers.
-    if best is not None and best.residual < (np.inf if is_proved else HOPELESS):
-        return best
+    if closest is not None and closest.residual < (np.inf if is_proved else HOPELESS):
+        return closest
     raise SolverError(
         f"A follower could not be solved: {outcome.reason or 'its KKT conditions are not met'}."
     )
@@ -151,7 +155,7 @@ def _polished(stated: _Stated, outcome: Outcome, *, in_own_units: bool = False) 
     if in_own_units and found.z.any():
         again = newton(_start(Instance.scaled(instance.program, instance.inputs, near), z, multipliers), 8)
         found = again if again.has_converged or again.residual < found.residual else found
-    return _along_central_path(found) if CONVERGED <= found.residual < HOPELESS else found
+    return found
 
 
 def _start(instance: Instance, z: Array, multipliers: Array) -> KKTPoint:
@@ -162,22 +166,11 @@ def _start(instance: Instance, z: Array, multipliers: Array) -> KKTPoint:
     return KKTPoint(instance, z, multipliers - slack)
 
 
-def _along_central_path(near: KKTPoint) -> KKTPoint:
-    """Return a better point, if damped steps with a falling μ mend an active set that is a few rows off."""
-    best = current = near
-    for mu in 10.0 ** np.arange(-8, -17, -2):
-        current = newton(KKTPoint(near.instance, current.z, current.v, mu), 20)
-        exact = newton(KKTPoint(near.instance, current.z, current.v), 3)
-        if (best := min(best, exact, key=lambda end: end.residual)).has_converged:
-            break
-    return best
-
-
 def _refuse(outcome: Outcome) -> NoReturn:
     raise NoResponseError(f"is {outcome.status} at this leader point")
 
 
-def _by_cvxpy(program: Program, inputs: Point) -> KKTPoint:
+def _by_cvxpy(program: SmoothProgram, inputs: Point) -> KKTPoint:
     restriction = program.restriction
     objective = restriction.at(restriction.concave(-program.objective), inputs)
     constraints = [program.convex_constraint(block, inputs) for block in program.blocks]
@@ -220,8 +213,11 @@ def _by_cvxpy(program: Program, inputs: Point) -> KKTPoint:
     )
 
 
-def _off_the_edge(program: Program, inputs: Point, z: Array) -> Array:
-    """Move a solver's point that rounding has left just outside an atom's domain to just inside."""
+def _off_the_edge(program: SmoothProgram, inputs: Point, z: Array) -> Array:
+    """Move a solver's point that rounding has left just outside an atom's domain to just inside.
+
+    `test_an_optimum_needs_no_multipliers` fails without it.
+    """
     for share in 10.0 ** np.arange(-13, 1):
         point = inputs | unflatten(z, program.unknowns)
         for edge in program.edges:

@@ -29,7 +29,8 @@ from bilevel.solvers import Verdict, solve
 
 #: A follower with more entries is first tested for being feasible everywhere.
 _SMALL = 50
-#: How many starts are tried where the followers have no solution at the first.
+#: How many starts are tried where the followers have no solution at the first, as in
+#: `test_a_follower_that_is_unbounded_at_the_start`.
 _STARTS = 20
 
 
@@ -47,7 +48,7 @@ def inside_domains(method: Method) -> Method:
         if not any(map(as_argmin, form.followers)):
             return method.solve(form, run, options)
         wider, given = _with_copies(form, run.start), run.start
-        status, start = (Verdict.SOLVED, given) if wider is form else _nearest(wider, given)
+        status, start = (Verdict.SOLVED, given) if wider is form else _nearest(wider, given, run)
         if status == Verdict.INFEASIBLE:
             note = "No point meets both the leader's constraints and the followers'."
             return Proposal(Status.INFEASIBLE, notes=(note,))
@@ -81,7 +82,8 @@ def _with_copies(form: Form, start: Point) -> Form:
 def _answered(form: Form, start: Point, run: Run) -> Point:
     """Return `start`, or else a seeded point around it, at which no follower is infeasible or unbounded.
 
-    One at which every atom has a slope, as a root or a logarithm has not at 0, is preferred.
+    One at which every atom has a slope, as a root or a logarithm has not at 0, is preferred
+    (`test_the_default_start_avoids_an_infinite_slope`).
     """
     rng, point, first = np.random.default_rng(run.seed), start, None
     edges = [] if run.has_own_start else _edges(form)
@@ -94,7 +96,7 @@ def _answered(form: Form, start: Point, run: Run) -> Point:
         if run.expired:
             break
         moved = {v: x + spread * (1 + np.abs(x)) * rng.normal(size=v.shape) for v, x in start.items()}
-        point = _nearest(form, into_region(form, moved))[1]
+        point = _nearest(form, into_region(form, moved), run)[1]
     return first or Responses(form, point).leader_point
 
 
@@ -127,7 +129,7 @@ def _domain(form: Form, follower: Argmin, start: Point) -> list[cp.Constraint]:
     return rules if size <= _SMALL else []
 
 
-def _nearest(form: Form, start: Point) -> tuple[Verdict, Point]:
+def _nearest(form: Form, start: Point, run: Run) -> tuple[Verdict, Point]:
     """Return `start` with values for the copies, or else the nearest point that meets the convex limits."""
     twins = {v: cp.Variable(v.shape, **{key: v.attributes[key] for key in STRUCTURES}) for v in form.leaders}
     limits = [limit for limit in map(freeze_parameters, form.limits) if limit.is_dcp()]
@@ -135,7 +137,8 @@ def _nearest(form: Form, start: Point) -> tuple[Verdict, Point]:
         limits += box_constraints(variable, *box)
     distance = sum(cp.sum_squares(twins[v] - value) for v, value in start.items())
     for swap, objective in ((twins | start, 0), (twins, distance), (twins, 0)):
-        outcome = solve(sound_problem(cp.Minimize(objective), [substitute(limit, swap) for limit in limits]))
+        problem = sound_problem(cp.Minimize(objective), [substitute(limit, swap) for limit in limits])
+        outcome = solve(problem, seconds=run.seconds_left)
         if outcome.is_solved:
             solved = current_values(twins.values())
             moved = {v: solved[twin] for v, twin in twins.items() if twin in solved}

@@ -55,6 +55,35 @@ def test_variables_in_very_different_units(seed):
     assert_allclose(found.values[y] / units, linprog(c, A, b, bounds=(0, 5)).x, atol=1e-9)
 
 
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_a_curved_follower_in_any_unit(unit):
+    y = cp.Variable(2)
+    u = cp.multiply([unit, 1 / unit], y)
+    cost = cp.Minimize(unit * (cp.sum(cp.exp(u)) - 2 * cp.sum(u)))
+    found = bl.Argmin(cost, [u[0] <= 0.5], variables=y).solve()
+    assert_allclose(found.values[y] * [unit, 1 / unit], [0.5, np.log(2)])
+    with pytest.raises(bl.NoResponseError, match="is infeasible"):
+        bl.Argmin(cost, [u[0] <= 0.5, u[0] >= 0.5001], variables=y).solve()
+
+
+def test_loose_bounds_do_not_blur_a_small_solution():
+    x, y = cp.Variable(), cp.Variable(2, bounds=[-1e9, 1e9])
+    follower = bl.Argmin(
+        cp.Maximize(cp.sum(y)), [y[0] + 2 * y[1] <= 3 * x, 2 * y[0] + y[1] <= 3 * x], variables=y
+    )
+    problem = bl.Problem(cp.Minimize(x + cp.sum(y)), [follower])
+    assert problem.evaluate({x: 1, y: [0.5, 0.5]}).value == pytest.approx(3)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_rounding_does_not_remove_the_last_feasible_point(unit):
+    x, y = cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(y), [y >= unit, y <= x], variables=y)
+    assert follower.solve({x: unit * (1 - 3e-8)}).value == pytest.approx(unit, rel=1e-6, abs=0)
+    with pytest.raises(bl.NoResponseError, match="is infeasible"):
+        follower.solve({x: unit * (1 - 1e-5)})
+
+
 @pytest.mark.parametrize("columns", [lambda Z: Z * [1e7, 1, 1] + [1.7e9, 0, 0], lambda Z: Z * [1e-6, 1, 1e6]])
 def test_an_svm_on_raw_columns(columns):
     rng = np.random.default_rng(0)

@@ -118,10 +118,11 @@ def test_inserted_rows_with_a_loss_term_of_their_own():
     assert ours.value == pytest.approx(theirs.value, rel=1e-2)
 
 
-def test_an_svm_on_badly_scaled_columns_is_solved_exactly():
-    rng = np.random.default_rng(1)
+@pytest.mark.parametrize("seed", [1, 3])
+def test_an_svm_on_badly_scaled_columns(seed):
+    rng = np.random.default_rng(seed)
     Z = rng.normal(size=(400, 5))
     labels = np.sign(Z @ rng.normal(size=5) + rng.normal(size=400) - 1)
     data, X = Z * [1e-3, 1, 10, 1e3, 1] + [0, 0, 0, 0, 2000], cp.Variable(Z.shape)
-    follower, w = SPELLINGS["svm, hinge"](X, labels)
+    follower, w = SPELLINGS["svm, slacks"](X, labels)
     assert_allclose(follower.solve({X: data}).values[w], bl.SVM(data, labels).fit().coef, rtol=1e-7)

@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import bilevel as bl
@@ -140,6 +141,14 @@ def test_every_spelling_is_the_built_in_learner(spelling):
             leaf.value = fit.get(leaf, X0)
         variable.value = meaning.value
     assert_allclose(w.value, BUILT_IN[kind](X0, y).fit().coef, atol=1e-8)
+
+
+def test_sparse_data_are_read():
+    A, shift, w = sp.csr_array(X0 * (X0 > 0)), cp.Variable(N), cp.Variable(3)
+    follower = bl.Argmin(cp.Minimize(ss(cp.multiply(S, A @ w - R - shift))), variables=w)
+    assert follower.written_learner() is not None
+    oracle = np.linalg.lstsq(S[:, None] * A.toarray(), S * R)[0]
+    assert_allclose(follower.solve({shift: 0}).values[w], oracle)
 
 
 def test_a_parameter_is_read_again_when_it_changes():

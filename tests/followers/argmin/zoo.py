@@ -70,7 +70,10 @@ FOLLOWERS = {
     ),
     "loop": lambda x, y: (
         cp.Minimize(
-            sum(cp.huber((A[i % 8] + x) @ y - i / 9, 0.5) + y[i % 3] ** (2 + i // 25 * 2) for i in range(50))
+            sum(
+                cp.huber(A[i % 8] @ y + x[i % 3] - i / 9, 0.5) + y[i % 3] ** (2 + i // 25 * 2)
+                for i in range(50)
+            )
         ),
         [],
     ),

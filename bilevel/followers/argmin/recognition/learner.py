@@ -86,6 +86,7 @@ def read_learner(
     try:
         cost, slacks = without_slacks(cost, constraints, decisions)
         cost = rewrite(cost, lambda node: node.args[0] if isinstance(node, Wrap) else node)
+        cost = simplify(cost) if slacks else cost
         require(parameters := [variable for variable in decisions if variable not in slacks])
         reader = RowReader(parameters)
         with np.errstate(all="ignore"):
@@ -159,7 +160,7 @@ def _column(rows: AffineRows, j: int) -> Array | None:
     parts = [part for part in rows.products if j in part.columns]
     if len(parts) != 1 or parts[0].data.variables() or parts[0].columns.count(j) > 1:
         return None
-    data = value_at(parts[0].data, {})[:, parts[0].columns.index(j)]
+    data = value_at(parts[0].data[:, parts[0].columns.index(j)], {})
     return parts[0].factor * data if data[0] and agree(np.abs(data), abs(data[0])) else None
 
 

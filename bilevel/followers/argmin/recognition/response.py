@@ -8,7 +8,7 @@ import numpy as np
 from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.derivatives.forward import Differentiator
-from bilevel.expressions.values import Trace, dense
+from bilevel.expressions.values import EvaluationTrace, dense
 from bilevel.followers.argmin.recognition.learner import WrittenLearner
 from bilevel.followers.base import Response
 from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
@@ -26,7 +26,7 @@ class WrittenResponse(Response):
             inputs, warm=warm.fit if isinstance(warm, WrittenResponse) else None
         )
         self.point = {**inputs, **self.fit.values}
-        self._trace = Trace(self.point)
+        self._trace = EvaluationTrace(self.point)
         self.values = {v: np.array(dense(self._trace.value(e))) for v, e in written.meanings.items()}
         self.residual = self.fit.residual
 
@@ -62,7 +62,7 @@ class WrittenResponse(Response):
         return {v: np.array(seeds[v]) if v in seeds else np.zeros(v.shape) for v in self._inputs}
 
     def scale(self) -> Array:
-        sizes = Trace({**self._inputs, **unflatten(self.fit.scale(), self.fit.values)})
+        sizes = EvaluationTrace({**self._inputs, **unflatten(self.fit.scale(), self.fit.values)})
         # A slack is 0 in many rows, so all of them get the scale of the largest.
         scales = {
             v: np.full(v.shape, np.abs(self.values[v]).max() or 1.0)

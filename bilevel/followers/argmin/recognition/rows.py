@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
+import scipy.sparse as sp
 
 from bilevel.arrays import Array, unflatten
 from bilevel.expressions.atoms import DivExpression, Hstack, NegExpression, Promote, index, special_index
@@ -143,6 +144,8 @@ def scaled(factor: Array, data: cp.Expression) -> cp.Expression:
     """Return `data` with each row multiplied, as plainly as it can be written."""
     if agree(factor, 1.0):
         return data
+    if data.ndim == 2 and not data.variables():  # Sparse data stay sparse.
+        return cp.Constant(sp.diags_array(factor) @ data.value)
     return cp.multiply(np.broadcast_to(factor.reshape(-1, *[1] * (data.ndim - 1)), data.shape), data)
 
 
@@ -152,7 +155,7 @@ def _transposed(matrix: cp.Expression) -> cp.Expression:
 
 def _taken(rows: AffineRows, picked: Array) -> AffineRows:
     def taken(data: cp.Expression) -> cp.Expression:
-        return data[picked] if data.variables() else cp.Constant(value_at(data, {})[picked])
+        return data[picked] if data.variables() else cp.Constant(data[picked].value)
 
     products, offsets = (
         tuple(Part(part.factor[picked], taken(part.data), part.columns) for part in parts)

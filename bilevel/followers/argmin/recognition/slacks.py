@@ -1,5 +1,6 @@
 """Remove the variables that only stand for an expression, with the constraints that define them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -52,8 +53,12 @@ def _by_equation(
 def _by_floors(
     cost: cp.Expression, negatives: list[cp.Expression], decisions: Sequence[cp.Variable]
 ) -> Iterator[tuple[cp.Variable, cp.Expression]]:
+    users = defaultdict(list)
+    for expression in negatives:
+        for variable in expression.variables():
+            users[variable].append(expression)
     for variable in decisions:
-        rules = [_isolated(e, variable) for e in negatives if holds(e, {variable.id})]
+        rules = [_isolated(expression, variable) for expression in users[variable]]
         floors = [rule[1] for rule in rules if rule is not None and rule[0] < 0]
         if not floors or len(floors) < len(rules):
             continue
