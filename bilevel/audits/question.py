@@ -1,29 +1,27 @@
 """What an audit asks, and when an attack answers it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
 
-from bilevel.audits.columns import near_matches, require_columns
-from bilevel.audits.victim import Envelope, Victim
+from bilevel.audits.tables.columns import near_matches, require_columns
 from bilevel.errors import DataError, InputError
 
 #: The arguments that each goal needs, then those that it may have.
 GOALS = {
-    "sign": ("term",),
-    "significance": ("term",),
-    "opposite": ("term",),
+    "sign": ("term", "threshold"),
+    "significance": ("term", "threshold"),
+    "opposite": ("term", "threshold"),
+    "significant": ("term", "threshold"),
     "prediction": ("point", "threshold"),
     "loss": ("validation", "increase"),
 }
-
-#: A bound must leave more slack than this to rule a number of changes out.
-_ROUNDING = 1e-9
+#: Whether a wider confidence interval moves each goal that involves it away (1) or nearer (-1).
+_WIDTH_SIGNS = {"significance": -1, "opposite": 1, "significant": 1}
 
 
 def require_choice(option: str, value: Any, choices: Any) -> None:
@@ -58,8 +56,13 @@ class Question:
         for name in ("term", "point", "threshold", "validation", "increase"):
             if getattr(self, name) is not None and name not in GOALS[self.goal]:
                 raise InputError(f"The goal {self.goal!r} has no use for {name}. Leave it out.")
-        if pd.api.types.is_list_like(self.term):
-            raise InputError(f"term is {self.term!r}. Name one coefficient, and audit each in turn.")
+        if isinstance(self.term, Mapping):
+            if not all(isinstance(weight, Real) for weight in self.term.values()):
+                raise InputError(f"term is {self.term!r}. Give each coefficient a number as its weight.")
+        elif pd.api.types.is_list_like(self.term):
+            raise InputError(f"term is {self.term!r}. Name one coefficient, or a contrast such as 'a - b'.")
+        if self.threshold is not None and not is_between(self.threshold, -np.inf, np.inf):
+            raise InputError(f"threshold is {self.threshold!r}. Give a finite number.")
         if not is_between(self.alpha, 0, 1):
             raise InputError(f"alpha is {self.alpha!r}. Give a level between 0 and 1, such as 0.05.")
         if self.increase is not None and not is_between(self.increase, 0, np.inf):
@@ -68,22 +71,43 @@ class Question:
     @property
     def needs_errors(self) -> bool:
         """Whether the goal involves the standard error."""
-        return self.goal in ("significance", "opposite")
+        return self.goal in _WIDTH_SIGNS
 
-    def subject(self, term: str | None) -> str:
+    def subject(self, contrast: Mapping[str, float], *, has_log_link: bool) -> str:
         """Name the audited number."""
-        names = {"prediction": "the prediction", "loss": "the validation loss"}
-        return names.get(self.goal, f"the coefficient of {term}")
+        if self.goal == "loss":
+            return "the validation loss"
+        if self.goal == "prediction":
+            return "the logarithm of the prediction" if has_log_link else "the prediction"
+        if list(contrast.values()) == [1]:
+            return f"the coefficient of {next(iter(contrast))}"
+        parts = [
+            f"{'-+'[w > 0]} {'' if abs(w) == 1 else f'{abs(w):g} * '}{name}" for name, w in contrast.items()
+        ]
+        return f"the contrast {' '.join(parts).removeprefix('+ ')}"
 
-    def cut(self, is_classifier: bool) -> float:
-        """Return the score at which the prediction flips."""
-        if not is_classifier:
-            if self.threshold is None or not is_between(self.threshold, -np.inf, np.inf):
+    def cut(self, is_classifier: bool, link: Callable[[float], float]) -> float:
+        """Return the value that the number must cross. `link` takes a prediction to its score."""
+        if self.goal != "prediction":
+            return self.threshold or 0.0
+        if self.threshold is None:
+            if not is_classifier:
                 raise InputError("A regression's prediction flips only across a value. Pass it as threshold.")
-            return self.threshold
-        if self.threshold is not None and not is_between(self.threshold, 0, 1):
-            raise InputError(f"threshold is {self.threshold}. For a classifier, give a probability.")
-        return 0.0 if self.threshold is None else float(logit(self.threshold))
+            return 0.0
+        with np.errstate(all="ignore"):
+            if not np.isfinite(cut := float(link(self.threshold))):
+                wanted = "For a classifier, give a probability" if is_classifier else "Give a positive mean"
+                raise InputError(f"threshold is {self.threshold}. {wanted}.")
+        return cut
+
+    def goals(self, before: float, cut: float, scale: float, precision: float) -> list["AuditGoal"]:
+        """Return the goals of which any one overturns what the model concludes now, the likeliest first."""
+        if self.goal == "loss":
+            cut, is_open = before * (1 + (self.increase or 0.0)), self.increase is None
+            return [AuditGoal("loss", -1.0, cut, max(float(before), 1e-12), precision, is_open)]
+        side, scale = 1.0 if before > cut else -1.0, max(abs(before - cut), scale)
+        sides = (-side, side) if self.goal == "significant" else (side,)
+        return [AuditGoal(self.goal, side, cut, scale, precision) for side in sides]
 
     def other_rows(self, features: list[Any], response: list[Any]) -> pd.DataFrame:
         """Return the point or the validation rows as a table with the training table's column names."""
@@ -120,7 +144,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Goal:
+class AuditGoal:
     """The goal as one inequality, `slack <= 0`.
 
     Attributes:
@@ -136,42 +160,21 @@ class Goal:
     precision: float
     is_open: bool = False
 
-    @classmethod
-    def of(cls, question: Question, victim: Victim) -> "Goal":
-        """Return the goal that overturns what the victim concludes now."""
-        before = victim.before
-        if question.goal == "loss":
-            cut = before * (1 + (question.increase or 0.0))
-            return cls(
-                "loss", -1.0, cut, max(float(before), 1e-12), victim.precision, question.increase is None
-            )
-        cut = question.cut(victim.is_classifier) if question.goal == "prediction" else 0.0
-        side, scale = float(np.sign(before - cut)), max(abs(before - cut), victim.scale)
-        goal = cls(question.goal, side, cut, scale, victim.precision)
-        if abs(before - cut) <= goal.margin and question.goal != "significance":
-            cause = f"As it stands, {victim.subject} is at {cut:g} to rounding, so it has no side to leave."
-            raise DataError(" ".join([cause, *victim.remarks(victim.table, "on this table")]))
-        return goal
-
     @property
     def margin(self) -> float:
         """By how much the goal must be passed, in the number's own units."""
         return self.precision * self.scale
 
-    def slack(self, value: Any, half_width: Any = 0.0) -> Any:
-        """Return the distance to the goal, margin included, in units of `scale`."""
-        distance = abs(value) if self.name == "significance" else self.side * (value - self.cut)
-        return (distance + self.width_sign * half_width + self.margin) / self.scale
-
-    def fewest_changes(self, reach: Envelope) -> int:
-        """Return the least number of changes that the envelope does not rule out."""
-        nearest = np.clip(0.0, reach.low, reach.high)
-        value = nearest if self.name == "significance" else reach.low if self.side > 0 else reach.high
-        width = {-1: reach.widest, 0: 0.0, 1: reach.narrowest}[self.width_sign]
-        is_ruled_out = self.slack(value, width) > _ROUNDING
-        return int(np.argmin(np.r_[is_ruled_out, False]))
-
     @property
     def width_sign(self) -> int:
-        """Whether a wider confidence interval moves the goal away (1) or nearer (-1)."""
-        return {"significance": -1, "opposite": 1}.get(self.name, 0)
+        """Whether a wider confidence interval moves the goal away (1) or nearer (-1); 0 if it has no part."""
+        return _WIDTH_SIGNS.get(self.name, 0)
+
+    def direction(self, value: float) -> float:
+        """Return 1 if the slack grows with the value there, and -1 if it falls."""
+        return float(np.sign(value - self.cut)) if self.name == "significance" else self.side
+
+    def slack(self, value: Any, half_width: Any = 0.0) -> Any:
+        """Return the distance to the goal, margin included, in units of `scale`."""
+        distance = abs(value - self.cut) if self.name == "significance" else self.side * (value - self.cut)
+        return (distance + self.width_sign * half_width + self.margin) / self.scale

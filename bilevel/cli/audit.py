@@ -1,36 +1,54 @@
-"""Find how few rows of a CSV file overturn a regression's result."""
+"""Find how few rows of a table overturn a regression's result."""
 
 import argparse
 import json
 import shlex
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 from bilevel.errors import InputError
+from bilevel.files import atomic_write
 
 #: Options that go as they are to `read_table`, and to `audit`.
-_READING = ("encoding", "sep", "decimal", "thousands", "skip", "skip_footer", "na", "default_na", "index")
+_READING = (
+    "encoding",
+    "sep",
+    "decimal",
+    "thousands",
+    "skip",
+    "skip_footer",
+    "na",
+    "default_na",
+    "index",
+    "sheet",
+)
 _AUDITING = (
     *("term", "goal", "threat", "model", "se", "cluster", "alpha", "weights", "groups", "protect"),
-    *("max_rows", "threshold", "increase", "effort", "time_limit", "seed"),
+    *("max_rows", "threshold", "increase", "similar_levels", "effort", "time_limit", "seed"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    parser.add_argument("table", help="a CSV file with a header")
+    parser.add_argument(
+        "table", help="a CSV file with a header, which may be compressed; or .dta, .parquet or .xlsx"
+    )
     add = parser.add_argument_group("the model").add_argument
     add(
         "--formula",
         required=True,
-        help="such as 'profit ~ treatment + C(region)'; put `odd names` in backticks",
+        help="such as 'y ~ x + C(g)', 'y ~ x | firm + year' or 'y ~ x | d ~ z'; `odd names` in backticks",
     )
-    add("--model", choices=("linear", "logit"), help="default: linear")
+    add("--model", choices=("linear", "logit", "probit", "poisson"), help="default: linear")
     add("--weights", metavar="COLUMN")
-    add("--se", metavar="{classical,HC1,cluster}", help="default: classical")
-    add("--cluster", metavar="COLUMN", help="cluster the errors by this column")
+    add("--se", metavar="{classical,HC0,HC1,HC2,HC3,cluster}", help="default: classical")
+    add("--cluster", action="append", metavar="COLUMN", help="cluster the errors by it; twice for two ways")
+    add(
+        "--similar-levels",
+        choices=("refuse", "merge", "keep"),
+        help="for levels that differ only by case, spaces or Unicode form; default: refuse",
+    )
     add(
         "--where",
         action="append",
@@ -38,11 +56,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep the rows with, say, 'country == mexico'; repeatable",
     )
     add = parser.add_argument_group("the goal").add_argument
-    add("--goal", choices=("sign", "significance", "opposite", "prediction", "loss"), help="default: sign")
-    add("--term", help="the coefficient whose sign or significance is audited")
+    add(
+        "--goal",
+        choices=("sign", "significance", "opposite", "significant", "prediction", "loss"),
+        help="default: sign",
+    )
+    add("--term", help="the coefficient that is audited, or a contrast such as 'a - b'")
     add("--alpha", type=float, help="the level of significance; default: 0.05")
     add("--point", action="append", metavar="COLUMN=VALUE", help="a cell of the row to predict; repeatable")
-    add("--threshold", type=float, help="the value, or a logit's probability, that the prediction must cross")
+    add(
+        "--threshold",
+        type=float,
+        help="what takes the place of 0; the value or probability that a prediction must cross",
+    )
     add("--validation", metavar="FILE", help="the rows whose loss is to be worsened")
     add(
         "--increase",
@@ -80,16 +106,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", type=int, metavar="LINES", help="lines to ignore at the top")
     add("--skip-footer", type=int, metavar="ROWS", help="rows to ignore at the bottom")
     add("--index", metavar="COLUMN", help="label the rows by this column; by default they count from 0")
+    add("--sheet", metavar="NAME", help="a workbook's sheet, if it has several")
     add = parser.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--report", metavar="FILE", help="write one self-contained HTML page")
+    add(
+        "--show",
+        action="append",
+        metavar="COLUMN",
+        help="a column for the report, beside the model's; repeatable",
+    )
     add("--export", metavar="FILE", help="write the attacked table as CSV")
     add("--overwrite", action="store_true", help="replace an output file that exists; never an input")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Audit the table, print the finding and write the files."""
-    from bilevel.audits.wording import printable
+    from bilevel.audits.reports.wording import printable
 
     def warn(message: Warning | str, *_: Any, **__: Any) -> None:
         print(f"bilevel: {printable(str(message))}", file=sys.stderr)
@@ -107,7 +140,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _audit(arguments: argparse.Namespace) -> None:
     from bilevel.audits import audit
-    from bilevel.audits.export import require_replaceable, require_writable, write_csv
+    from bilevel.audits.export import require_csv_name, require_replaceable, require_writable
+    from bilevel.audits.tables.columns import require_columns
 
     taken = [path for path in (arguments.table, arguments.validation) if path]
     for path in filter(None, (arguments.report, arguments.export)):
@@ -115,15 +149,17 @@ def _audit(arguments: argparse.Namespace) -> None:
         if not arguments.overwrite:
             require_replaceable(path, "--overwrite")
         taken.append(path)
+    require_csv_name(arguments.export or "")
     table, options, setup = _read(arguments)
+    require_columns(table, arguments.show or (), "--show")
     found = audit(table, arguments.formula, **options)
     if arguments.report:
-        page = found.to_html(command=_command(arguments), setup=tuple(setup))
-        Path(arguments.report).write_text(page, encoding="utf-8")
+        page = found.to_html(command=_command(arguments), setup=tuple(setup), show=arguments.show or ())
+        atomic_write(arguments.report, page)
     if arguments.export and found.attacked is None:
         print(f"bilevel: no attack was found, so {arguments.export} was not written", file=sys.stderr)
     elif arguments.export:
-        write_csv(found.attacked, arguments.export)
+        found.export(arguments.export)
     print(json.dumps(found.to_dict(), indent=1) if arguments.json else found)
 
 
@@ -176,7 +212,7 @@ def _number(text: str, column: str) -> float:
 
 def _cell(table: Any, name: str, text: str) -> Any:
     """Return the value of the column that is written so, or else the number."""
-    from bilevel.audits.columns import require_columns
+    from bilevel.audits.tables.columns import require_columns
 
     require_columns(table, [name], "--point")
     known = {str(value): value for value in table[name].dropna().unique().tolist()}

@@ -1,0 +1,1 @@
+"""What an audit found, in numbers, in words and as a page."""

@@ -1,0 +1,1 @@
+"""Threats as choices among moves, posed as bilevel problems."""

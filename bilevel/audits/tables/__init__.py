@@ -1,0 +1,1 @@
+"""Tables: reading them from files, and finding their rows and columns."""
