@@ -230,11 +230,11 @@ def _entrywise(z: Lifter, node: Any, side: int) -> Rows:
 
 @cache
 def _power_of(p: float) -> tuple[Function, float]:
-    """A whole positive power is the polynomial, on all of the line; any other needs u ≥ 0."""
+    """An even power is the polynomial, on all of the line; a fractional or negative one needs u ≥ 0."""
     if p == 2:
         return SQUARE, -np.inf
     if p > 0 and p.is_integer():
-        return Function(lambda _, u: u**p, 1 - int(p) % 2, lambda u: cp.abs(u) ** p, p), -np.inf
+        return Function(lambda _, u: u**p, 1, lambda u: cp.abs(u) ** p, p), -np.inf
     return Function(lambda _, u: u**p, -1 if 0 < p < 1 else 1, lambda u: u**p, p), 0.0
 
 
@@ -242,6 +242,10 @@ def _power(z: Lifter, node: Any, side: int) -> Rows:
     p = float(node.p.value)
     if p in (0, 1):
         return z.argument(node, 0, side) if p else constants(np.ones(node.size))
+    if p > 0 and p % 2 == 1:
+        # Neither convex nor concave, but a product has envelopes.
+        base = z.argument(node, 0, 0)
+        return z.product(base, z.apply(_power_of(p - 1)[0], z.name(base)[:, None]))
     function, lower = _power_of(p)
     return _applied(z, function, node, side, _indices((node.size, 1)), lower)
 
@@ -267,8 +271,12 @@ def _magnitude(z: Lifter, node: Any, side: int) -> Rows:
 
 def _pnorm(z: Lifter, node: Any, side: int) -> Rows:
     p = float(node.p)
-    if p == 2:
+    if p == 2 and side == 1:
         return _applied(z, _NORM, node, side, _reduced(node))
+    if p == 2:
+        # Functions of one argument have chords, which bound them from the other side.
+        squares = sums(z.apply(SQUARE, z.name(z.argument(node, 0, 0))[:, None]), _reduced(node))
+        return z.apply(_power_of(0.5)[0], z.name(squares, lower=0)[:, None])
     return z.apply(_pnorm_of(p), z.name(_magnitude(z, node, side), lower=0)[_reduced(node)])
 
 

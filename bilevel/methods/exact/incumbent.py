@@ -8,6 +8,7 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import BilevelError, SolverError
 from bilevel.methods.base import Proposal, Run
+from bilevel.methods.handwritten import seeing_learners
 from bilevel.methods.local import scp
 from bilevel.methods.local.domain import inside_domains
 from bilevel.methods.local.optimism import breaking_ties
@@ -18,7 +19,9 @@ from bilevel.result import Status
 from bilevel.solvers.branching.best import BestPoint
 from bilevel.solvers.branching.program import Program
 
-_LOCAL_METHOD = breaking_ties(inside_domains(scp.METHOD))
+_LOCAL_METHOD = seeing_learners(breaking_ties(inside_domains(scp.METHOD)))
+#: The local steps from a point that branching has found, which is near an optimum if it is any good.
+_POLISHING_STEPS = 30
 #: The steps, in equilibrated units, to the neighbours at which a bound is tested by refit.
 _PROBES, _INTEGER_PROBES = (0.05, -0.05), (1.0, -1.0)
 #: A neighbour refutes a bound if it is feasible to the first tolerance, and better by the second share.
@@ -83,10 +86,11 @@ class Incumbent(BestPoint):
         if run.expired or _LOCAL_METHOD.obstacle(form) is not None:
             return
         run.has_own_start = start is None or self.run.has_own_start
+        options = _LOCAL_METHOD.options(**({"max_iterations": _POLISHING_STEPS} if start is None else {}))
         local = Proposal(Status.NOT_FOUND)
         try:
             with suppress(BilevelError):
-                local = _LOCAL_METHOD.solve(form, run, scp.Options())
+                local = _LOCAL_METHOD.solve(form, run, options)
         finally:
             for point in filter(None, (run.best, run.latest, local.point)):
                 value = self.check(point, _STRICT if strictly else None)

@@ -19,6 +19,8 @@ from bilevel.solvers.tolerances import BACKWARD_ERROR, FIRST_ORDER_ACCURACY
 
 #: Trust regions for what must be linearised. The error left is the square of the last.
 _RADII = (1e-3, 3e-5, 1e-6)
+#: A linearisation with a larger coefficient, as of exp far out, means nothing to a solver.
+_OVERFLOW = 1e20
 #: The most columns for which a dense factorisation is quick.
 _MAX_DENSE = 500
 #: An interior-point solver ends about this near a row that binds with a multiplier of 0.
@@ -36,6 +38,8 @@ def piece_at(program: Program, z: Array, first_is_zero: Array | None = None) -> 
 
 def polished(piece: Program, z: Array) -> Array | None:
     """Return the optimum of a convex piece, or an accurate point of any other near `z`; None on failure."""
+    if not np.all(np.abs(piece.zeros.data) < _OVERFLOW):
+        return None
     is_fixed = piece.lower == piece.upper
     if linear := tuple(
         d for d in piece.definitions if d.function is PRODUCT and is_fixed[list(d.arguments)].any()

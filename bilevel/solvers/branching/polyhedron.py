@@ -45,6 +45,8 @@ class Polyhedron:
         """
         if np.any(lower > upper):
             return np.inf, None
+        if self._highs.getNumRow() < self._rows.shape[0]:  # It has refused rows that had overflowed.
+            return -np.inf, None
         self._highs.changeColsCost(len(cost), self._columns, cost)
         self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
         bound, vertex = self._solve(cost, lower, upper)

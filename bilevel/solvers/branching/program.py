@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from bilevel.arrays import Array, Point
 from bilevel.expressions.lifting import Lifter
 from bilevel.expressions.lifting.columns import SQUARE, Definition, Rows, constants, stack, units
-from bilevel.solvers.tolerances import FIRST_ORDER_ACCURACY
+from bilevel.solvers.tolerances import CLOSED_GAP
 
 #: A bound on an integer that is this near a whole number is that number, as 0.3 / 0.1 is 3.
 _WHOLE = 1e-9
@@ -82,7 +82,7 @@ class Program:
         sizes = np.full(len(self.cost), known[known > 0].min())
         sizes[[item.column for item in self.definitions]] **= 2
         costs = np.abs(self.cost * sizes)[1:]
-        return float(FIRST_ORDER_ACCURACY * self.unit * np.min(costs[costs > 0], initial=1.0))
+        return float(CLOSED_GAP * self.unit * np.min(costs[costs > 0], initial=1.0))
 
     def value(self, z: Array) -> float:
         """Return the true objective."""

@@ -125,6 +125,9 @@ class Tree:
             if z is None:
                 splits = self._splitter.any_pair(upper)
             elif not (splits := self._splitter.discrete(z, z + _FAR * ray, NEGLIGIBLE)):
+                if (cut := self.best.exclusion(self.program, z)) is not None:
+                    self._cut(Rows(cut[None]))
+                    return [node]
                 has_cut = self._visit_piece(z, ray)
                 if node.bound >= self.best.cutoff:
                     return self._close(node)
@@ -176,9 +179,7 @@ class Tree:
             upper = np.where(program.integer, program.upper, piece.upper)
             self.best.seek_ray(piece, replace(piece, lower=program.lower, upper=upper), z)
         if is_exact or not program.definitions:
-            if (cut := self.best.exclusion(program, z)) is not None:
-                self._cut(Rows(cut[None]))
-            return cut is not None
+            return False
         vertex, optimum = z + 2.0 ** min(visits, 20) * ray, self._optima[key]
         points = [] if optimum is None else [optimum + (not is_new) * _NUDGE * (vertex - optimum)]
         if optimum is None or not is_new:

@@ -22,6 +22,11 @@ def test_no_duals_give_a_bound_above_the_optimum(seed):
         assert polyhedron._dual_terms(cost, duals, lower, upper).sum() <= best + 1e-9
 
 
+def test_a_row_that_has_overflowed_proves_nothing():
+    polyhedron = Polyhedron(sp.csr_array([[np.inf, np.inf]]), sp.csr_array((0, 2)))
+    assert polyhedron.minimise(np.ones(2), np.ones(2), np.full(2, 2.0)) == (-np.inf, None)
+
+
 def test_a_coefficient_that_the_solver_drops_gives_no_false_claim():
     """1 ≤ 1e-13 x holds for a large x. HiGHS sees 1 ≤ 0. And x cannot rise for ever if 1e-13 x ≤ 1."""
     lower, upper, cost = np.array([1.0, 0.0]), np.array([1.0, np.inf]), np.array([0.0, 1.0])
