@@ -53,13 +53,13 @@ def polished(piece: Program, z: Array) -> Array | None:
         points = [_convex_optimum(piece), given if piece.excess(given) <= BACKWARD_ERROR else None]
         points = [_on_face(piece, point) for point in points if point is not None]
         return min(points, key=piece.value, default=None)
-    moving, found = piece.nonconvex_arguments, None
+    moving, found = [column for item in piece.definitions for column in item.arguments], None
     for radius in _RADII:
         z = piece.completed(np.clip(z, piece.lower, piece.upper))
         reach = np.full(len(z), np.inf)
         reach[moving] = radius * np.maximum(1.0, np.abs(z[moving]))
         nearby = replace(
-            _linearised(piece, piece.nonconvex, z),
+            _linearised(piece, piece.definitions, z),
             lower=np.maximum(piece.lower, z - reach),
             upper=np.minimum(piece.upper, z + reach),
         )

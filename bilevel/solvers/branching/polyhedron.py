@@ -33,7 +33,10 @@ class Polyhedron:
         """Add rows that must be at most 0."""
         count = rows.shape[0]
         floors = np.where(self._rows.shape[0] + np.arange(count) < self._equations, 0.0, -np.inf)
-        self._highs.addRows(count, floors, np.zeros(count), rows.nnz, rows.indptr, rows.indices, rows.data)
+        if np.isfinite(rows.data).all():
+            self._highs.addRows(
+                count, floors, np.zeros(count), rows.nnz, rows.indptr, rows.indices, rows.data
+            )
         self._rows = sp.vstack([self._rows, rows], format="csr")
         self._transposed = self._rows.T
         self._sizes = abs(self._transposed)
@@ -45,7 +48,7 @@ class Polyhedron:
         """
         if np.any(lower > upper):
             return np.inf, None
-        if self._highs.getNumRow() < self._rows.shape[0]:  # It has refused rows that had overflowed.
+        if self._highs.getNumRow() < self._rows.shape[0]:  # Some rows had overflowed.
             return -np.inf, None
         self._highs.changeColsCost(len(cost), self._columns, cost)
         self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
