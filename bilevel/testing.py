@@ -52,21 +52,15 @@ def _sample(model: Learner, rng: np.random.Generator, n: int = 60, d: int = 3) -
     """Return data so noisy that a fit exists without a penalty."""
     X, loss = rng.normal(size=(n, d)) * [0.5, 1, 2] + [1, 0, -1], model.row_loss
     signal = X @ [1.0, -0.5, 0.0] + rng.normal(size=n)
+    (least, most), y = loss.label_range, signal
     if model.classes is not None:
         count = max(len(model.classes), 2)
         y = np.argsort(np.argsort(signal)) * count // n
         y = y if count > 2 else 2.0 * y - 1
-    elif np.isfinite(loss.label_range).all():
-        y = np.interp(signal, (signal.min() - 1, signal.max() + 1), loss.label_range)
-    else:
-        least, most = loss.label_range
-        y = (
-            least + np.exp(signal / 2)
-            if least > -np.inf
-            else most - np.exp(signal / 2)
-            if most < np.inf
-            else signal
-        )
+    elif least > -np.inf and most < np.inf:
+        y = np.interp(signal, (signal.min() - 1, signal.max() + 1), (least, most))
+    elif least > -np.inf or most < np.inf:
+        y = least + np.exp(signal / 2) if least > -np.inf else most - np.exp(signal / 2)
     return Data(X, y, rng.uniform(0.5, 2, n))
 
 
@@ -99,17 +93,30 @@ def _check_loss(loss: Loss, outputs: tuple[int, ...], labels: Array, rng: np.ran
                 f"{name} at a fractional label", loss.value(f, mixed), 0.8 * value + 0.2 * loss.value(f, -y)
             )
         _check_facts(loss, f, y, rng)
+        if not loss.has_kinks:
+            _check_continuity(loss, y[0])
     _require(not loss.facts.is_nonnegative or value.min() >= -1e-12, f"{name} is not nonnegative.")
+
+
+def _check_continuity(loss: Loss, label: float) -> None:
+    """Look for a jump in ℓ', which differences at random points miss, and which Newton's method cannot fit."""
+    f, step = np.linspace(-10, 10, 20_000, retstep=True)
+    y = np.full(len(f), label)
+    rises, curvature = np.diff(loss.derivative(f, y)), loss.curvature(f, y)
+    jumps = rises - 2 * step * np.maximum(curvature[1:], curvature[:-1])
+    _require(
+        jumps.max() <= 1e-9,
+        f"{type(loss).__name__}'s derivative jumps near f = {f[jumps.argmax()]:.2f}, y = {label:g}. "
+        "Round off the kink, or write the learner as a bl.Argmin.",
+    )
 
 
 def _check_facts(loss: Loss, f: Array, y: Array, rng: np.random.Generator) -> None:
     facts, slope, curvature = loss.facts, loss.derivative(f, y), loss.curvature(f, y)
     # A wide step also sees a jump in ℓ' or ℓ″, which no bound on the next derivative allows.
     step = 0.05
-    further, c = (
-        loss.curvature(f + step, y),
-        0 * f if loss.is_classification else y + 3 * rng.normal(size=len(y)),
-    )
+    further = loss.curvature(f + step, y)
+    c = 0 * f if loss.is_classification else y + 3 * rng.normal(size=len(y))
     third = np.abs(further - curvature) / step
     limits = {
         "curvature_bound": ((loss.derivative(f + step, y) - slope) / step, 1.0),

@@ -78,6 +78,17 @@ def test_a_mistake_is_named(mistake, named):
         bl.testing.check_learner(made(wrong(), L2()))
 
 
+def test_a_kink_is_named_and_gives_no_false_fit():
+    class Absolute(bl.losses.ResidualLoss):
+        phi, phi_derivative, phi_curvature = map(staticmethod, (np.abs, np.sign, np.zeros_like))
+
+    with pytest.raises(AssertionError, match="jumps"):
+        bl.testing.check_learner(made(Absolute()))
+    rng = np.random.default_rng(0)
+    with pytest.raises(bl.SolverError, match="continuous derivative"):
+        bl.Learner(rng.normal(size=(30, 3)), rng.normal(size=30), loss=Absolute()).fit()
+
+
 def test_only_a_learner_is_checked():
     with pytest.raises(bl.InputError, match="Exponential"):
         bl.testing.check_learner(Exponential())

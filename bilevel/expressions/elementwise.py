@@ -33,8 +33,10 @@ class NumericFunction(Elementwise):
         return f"{self.label}({', '.join(arg.name() for arg in self.args)})"
 
     def copy(self, args: Any = None, id_objects: Any = None) -> "NumericFunction":
-        parts = self.label, self._function, self._partials, *(self.args if args is None else args)
-        return NumericFunction(*parts, is_nonnegative=self._is_nonnegative)
+        args = self.args if args is None else args
+        return NumericFunction(
+            self.label, self._function, self._partials, *args, is_nonnegative=self._is_nonnegative
+        )
 
     def numeric(self, values: list[Array]) -> Array:
         return self._function(*map(np.ravel, values)).reshape(self.shape)

@@ -53,7 +53,7 @@ def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -
     }
     if (reader := readers.get(type(estimator))) is None:
         _refuse_estimator(estimator, [kind.__name__ for kind in readers])
-    settings = _Settings(estimator)
+    settings = _EstimatorSettings(estimator)
     if settings.get("class_weight") is not None:
         is_balanced = settings["class_weight"] == "balanced"
         if isinstance(y, cp.Expression) or (is_balanced and isinstance(sample_weight, cp.Expression)):
@@ -70,7 +70,7 @@ def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -
     return reader(settings, X, y, sample_weight=sample_weight, **common)
 
 
-class _Settings(dict[str, Any]):
+class _EstimatorSettings(dict[str, Any]):
     """An estimator's `get_params()`."""
 
     def __init__(self, estimator: Any) -> None:
@@ -128,7 +128,7 @@ def _refuse_estimator(estimator: Any, supported: list[str]) -> NoReturn:
     raise ModelError(f"{cause}. Pass an instance of one of {', '.join(supported)}.")
 
 
-def _least_squares(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+def _least_squares(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner:
     if settings["positive"]:
         settings.refuse("positive", "the learners have no sign constraints. Write it as a bl.Argmin")
     if (alpha := settings.one_number("alpha") if "alpha" in settings else 0) == 0:
@@ -138,17 +138,17 @@ def _least_squares(settings: _Settings, X: Any, y: Any, **options: Any) -> Learn
     return (Ridge if settings.kind == "Ridge" else Lasso)(X, y, alpha, **options)
 
 
-def _poisson(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+def _poisson(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner:
     options |= {"alpha": settings["alpha"], "mean": True, "name": settings.kind}
     return Learner(X, y, loss=losses.Poisson(), penalty=L2(), **options)
 
 
-def _quantile(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+def _quantile(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner:
     options |= {"alpha": settings["alpha"], "mean": True, "name": settings.kind}
     return Learner(X, y, loss=losses.Quantile(settings["quantile"]), penalty=L1(), **options)
 
 
-def _logistic(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+def _logistic(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner:
     # As in scikit-learn, a `penalty` that is spelt out overrides `l1_ratio`.
     ratio = {"l1": 1.0, "l2": 0.0}.get(settings.get("penalty", ""), settings["l1_ratio"] or 0.0)
     if settings["solver"] == "liblinear":
@@ -157,7 +157,7 @@ def _logistic(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
     return LogisticRegression(X, y, _inverse_strength(settings), l1_ratio=ratio, **options)
 
 
-def _svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner | KernelSVM:
+def _svc(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner | KernelSVM:
     settings.require_two_classes(y)
     if settings["kernel"] == "linear":
         return SVM(X, y, settings["C"], **options)
@@ -166,14 +166,14 @@ def _svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner | Kerne
     return KernelSVM(X, y, settings["C"], **_kernel(settings), **options)
 
 
-def _kernel_ridge(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner | KernelRidge:
+def _kernel_ridge(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner | KernelRidge:
     alpha, options["fit_intercept"] = settings.one_number("alpha"), False
     if settings["kernel"] == "linear":
         return Ridge(X, y, alpha, **options)
     return KernelRidge(X, y, alpha, **_kernel(settings), **options)
 
 
-def _kernel(settings: _Settings) -> dict[str, Any]:
+def _kernel(settings: _EstimatorSettings) -> dict[str, Any]:
     if settings["kernel"] not in ("rbf", "poly", "polynomial"):
         settings.refuse("kernel", "only 'linear', 'rbf' and 'poly' are built in")
     kernel, degree = "rbf" if settings["kernel"] == "rbf" else "poly", settings["degree"]
@@ -184,7 +184,7 @@ def _kernel(settings: _Settings) -> dict[str, Any]:
     return {"kernel": kernel, "gamma": gamma, "degree": degree, "coef0": settings["coef0"]}
 
 
-def _linear_svc(settings: _Settings, X: Any, y: Any, **options: Any) -> Learner:
+def _linear_svc(settings: _EstimatorSettings, X: Any, y: Any, **options: Any) -> Learner:
     if settings["multi_class"] != "ovr":
         settings.refuse("multi_class", "the SVM is binary. Use multi_class='ovr' with two classes")
     settings.require_two_classes(y)

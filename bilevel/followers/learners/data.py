@@ -60,7 +60,8 @@ class Source:
             self.expression, self.variables = given, given.variables()
         else:
             self.constant = given
-            (given.data if sp.issparse(given) else given).flags.writeable = False
+            entries: Any = given.data if sp.issparse(given) else given
+            entries.flags.writeable = False
 
     @classmethod
     def read(cls, given: Any, name: str, ndim: int) -> "Source":

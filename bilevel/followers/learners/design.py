@@ -32,7 +32,7 @@ class Design:
 
     def __init__(self, X: Any, fit_intercept: bool, centre: Array | None = None) -> None:
         self.is_sparse = not isinstance(X, np.ndarray)
-        self.X = X if self.is_sparse or X.flags.forc else np.ascontiguousarray(X)
+        self.X: Any = X if self.is_sparse or X.flags.forc else np.ascontiguousarray(X)
         self.fit_intercept = fit_intercept
         self.n, self.d = X.shape
         self.q = self.d + fit_intercept

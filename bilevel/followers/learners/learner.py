@@ -15,10 +15,10 @@ from bilevel.expressions.values import current_values
 from bilevel.followers.base import Follower
 from bilevel.followers.kkt import KKTSystem
 from bilevel.followers.learners.boxes import fit_boxes
-from bilevel.followers.learners.conditions import optimality_conditions
+from bilevel.followers.learners.conditions.system import optimality_conditions
 from bilevel.followers.learners.data import Data, Source, column_names, read_number
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.fitting import minimise
+from bilevel.followers.learners.fits.choice import minimise
 from bilevel.followers.learners.labels import class_totals, encode, read_labels
 from bilevel.followers.learners.losses import Loss
 from bilevel.followers.learners.model import LinearModel
@@ -288,7 +288,8 @@ class Learner(LinearModel):
                     f"No row of class {self.classes.tolist()[totals.argmin()]!r} is left, so {self.name} "
                     "has no fit. Keep a row of every class."
                 )
-        if self.fit_intercept and (reason := self.row_loss.describe_missing_fit(data.y, data.weights)):
+        is_free = self.fit_intercept and self.intercept_scaling is None
+        if is_free and (reason := self.row_loss.describe_missing_fit(data.y, data.weights)):
             raise NoResponseError(f"{reason}, so {self.name} has no fit. Keep other rows.")
 
     def _strength_gradient(self, point: Mapping[cp.Variable, Array], data: Data) -> Point:

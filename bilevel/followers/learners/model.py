@@ -23,6 +23,7 @@ class LinearModel(TableModel):
 
     def loss(self, X: Any, y: Any) -> cp.Expression:
         rows = read_rows(X, self.X.shape[1], self.feature_names, copy=True, sparse=True)
+        self.row_loss.require_matching_forms()
         rows = rows if rows.ndim == 2 else rows[None]
         return self.row_loss.mean(rows, self._read_labels(y, rows.shape[0]), self.coef, self.intercept)
 

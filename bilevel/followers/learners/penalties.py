@@ -7,7 +7,9 @@ import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.values import value_at
 from bilevel.followers.learners.data import read_number
+from bilevel.followers.learners.losses.base import mismatch
 
 __all__ = ["L1", "L1L2", "L2", "Penalty"]
 
@@ -46,6 +48,12 @@ class Penalty(ABC):
     def derivative_expression(self, w: cp.Expression) -> cp.Expression:
         """Return p'(w) in cvxpy, for the KKT system. By default no solver can take it."""
         return NumericFunction(f"{type(self).__name__}'", self.derivative, [self.curvature], w)
+
+    def require_matching_forms(self) -> None:
+        """Refuse a cvxpy form that is another function's; see `Loss.require_matching_forms`."""
+        w = np.linspace(-3.1, 2.9, 12)
+        if not np.allclose(value_at(self.derivative_expression(cp.Constant(w)), {}), self.derivative(w)):
+            raise mismatch(self)
 
 
 class L1L2(Penalty):

@@ -11,10 +11,11 @@ from bilevel.arrays import Array
 from bilevel.errors import DataError, InputError, ModelError, NoResponseError
 from bilevel.expressions.values import value_at
 from bilevel.followers.kkt import KKTSystem
+from bilevel.followers.learners.conditions.loss_terms import LossTerms, loss_terms
+from bilevel.followers.learners.conditions.writer import Writer
 from bilevel.followers.learners.data import Data, Source, is_symbolic, read_number, require_finite
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fit import Fit
-from bilevel.followers.learners.kkt_writer import RowTerms, Writer
 from bilevel.followers.learners.labels import SIGNS
 from bilevel.followers.learners.losses import Loss, score_expression
 from bilevel.followers.learners.model import LinearModel
@@ -24,7 +25,7 @@ from bilevel.followers.learners.solution import Solution
 from bilevel.followers.learners.table_model import TableModel
 
 
-class StepSolution(Solution):
+class GradientStep(Solution):
     """θ = θ₀ - rate · Σ s_i ∇ℓ_i(θ₀) / Σ s_i. The scores and the loss's derivatives are those at θ₀."""
 
     def __init__(self, loss: Loss, data: Data, design: Design, start: Array, rate: float) -> None:
@@ -137,7 +138,7 @@ class SGDStep(LinearModel):
             raise DataError("start has an intercept, and the learner has fit_intercept=False. Set it to 0.")
         design = Design(data.X, self.fit_intercept, self._origin)
         loss = self.row_loss.smoothed(smoothing)
-        solution = StepSolution(loss, data, design, design.to_inner(coef.T, intercept), self.rate)
+        solution = GradientStep(loss, data, design, design.to_inner(coef.T, intercept), self.rate)
         if not np.isfinite(solution.inner.sum()):
             raise NoResponseError(
                 f"The step at rate {self.rate:g} overflows. Lower the rate, or rescale the columns."
@@ -149,17 +150,15 @@ class SGDStep(LinearModel):
         w, b = (source.expression for source in self.start)
         loss, k = self.row_loss, "ₖ" * (self.coef.ndim - 1)
         writer = Writer(self, score_expression(self.X.expression, w, b), f"fᵢ{k} = w₀{k}·xᵢ + b₀{k}")
-        if not loss.has_kinks:
-            rows = writer.smooth_terms()
-        elif self.X.variables or (self.y.variables and loss.is_residual):
-            rows = writer.kinked_terms()
+        if not loss.has_kinks or self.X.variables or (self.y.variables and loss.is_residual):
+            rows = loss_terms(writer)
         else:
             scores = value_at(writer.scores, {})
             y = self.y.value({}) if loss.is_residual else 0 * scores
             slopes = loss.derivative(scores, y) + cp.multiply(
                 loss.label_derivative(scores, y), writer.labels - y
             )
-            rows = RowTerms("", "+", "sᵢ ℓ'(fᵢ, yᵢ)", writer.weighted(slopes))
+            rows = LossTerms("", "+", "sᵢ ℓ'(fᵢ, yᵢ)", writer.weighted(slopes))
         writer.definitions.append(f"η = {self.rate:g}")
         gain = self.rate / cp.sum(self.sample_weight.expression)
         term = f"{rows.prefix} η Σᵢ {rows.gradient}"

@@ -6,7 +6,7 @@ from sklearn import linear_model
 from sklearn.svm import SVC
 
 import bilevel as bl
-from bilevel.followers.learners.hinge_program import HingeProgram
+from bilevel.followers.learners.fits.hinge_program import HingeProgram
 from tests.followers.learners.cases import KINDS, learner, sample, theta
 
 

@@ -7,8 +7,9 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.errors import DataError
+from bilevel.errors import DataError, ModelError
 from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.values import value_at
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,25 @@ class Loss(ABC):
     def describe_missing_fit(self, y: Array, weights: Array) -> str | None:
         """Say why, if these responses drive a free intercept to infinity."""
         return None
+
+    def require_matching_forms(self) -> None:
+        """Refuse cvxpy forms that are another function's, as a subclass inherits. Solvers trust them."""
+        if self.facts.name or self.has_kinks:
+            return
+        f, labels = np.linspace(-3.1, 2.9, 12), [-1.0, 1.0] if self.is_classification else [1.0, 2.0]
+        y = np.clip(np.resize(labels, 12), *self.label_range)
+        mean = value_at(self.mean(f[:, None], y, cp.Constant([1.0]), cp.Constant(0.0)), {})
+        slopes = value_at(self.derivative_expression(cp.Constant(f), cp.Constant(y)), {})
+        if not (np.isclose(mean, self.value(f, y).mean()) and np.allclose(slopes, self.derivative(f, y))):
+            raise mismatch(self)
+
+
+def mismatch(function: object) -> ModelError:
+    """Return the error for a loss or a penalty whose two forms differ."""
+    return ModelError(
+        f"The cvxpy form of {type(function).__name__} differs from its NumPy form. "
+        "Correct it, and run bl.testing.check_learner."
+    )
 
 
 def loss_gradient(loss: Loss, X: Array, y: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:

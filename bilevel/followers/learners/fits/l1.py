@@ -12,9 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.errors import SolverError
 from bilevel.followers.learners.data import Data, by_row
-from bilevel.followers.learners.descent import (
+from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.fits.active_set import minimise_with_l1
+from bilevel.followers.learners.fits.descent import (
     ITERATIONS,
     STALLED,
     TOLERANCE,
@@ -22,7 +23,6 @@ from bilevel.followers.learners.descent import (
     FitIterate,
     not_converged,
 )
-from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.inverse import Inverse, invert
 from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.solution import Solution
@@ -97,9 +97,10 @@ def fit_l1(
         unit = descent.threshold_sizes(origin) if unit is None else unit
         descent.widths = smoothing * unit
     with np.errstate(over="ignore", invalid="ignore"):  # The line search rejects an overflow.
-        inner, residual = descent.run(inner) or descent.run(origin) or (None, 0.0)
-    if inner is None:
+        found = descent.run(inner) or descent.run(origin)
+    if found is None:
         raise not_converged()
+    inner, residual = found
     if outputs and design.fit_intercept:
         inner[-1] -= design.to_outer(inner)[1].mean()
     solution = L1Solution(objective, data, design, inner, design.scores(inner), residual)
@@ -122,18 +123,17 @@ class _ProximalDescent(Descent):
 
     def threshold_sizes(self, origin: Array) -> Array:
         """Return by how much the penalty would shrink each weight if its column stood alone."""
-        weights = self.loss.curvature(
-            self.data.y if self.loss.is_residual else self.design.scores(origin), self.data.y
-        )
-        weights = self.data.weights * (weights if weights.ndim == 1 else weights[:, 0, 0])
+        _, y, weights = self.data
+        curvature = self.loss.curvature(y if self.loss.is_residual else self.design.scores(origin), y)
+        weights = weights * curvature.reshape(len(y), -1)[:, 0]
         spreads = np.append(self.design.spreads(weights), weights.sum())[: self.design.q]
-        return by_row(
-            self.objective.l1 / np.where(spreads > 0, spreads, weights.sum()), np.ones(origin.shape)
-        )
+        sizes = self.objective.l1 / np.where(spreads > 0, spreads, weights.sum())
+        return by_row(sizes, np.ones(origin.shape))
 
     def _propose(self, at: FitIterate) -> NewtonStep[FitIterate] | None:
         w, l1, gradient = at.inner, self._l1, self.gradient(at)
         excess = np.abs(gradient + l1 * _l1_gradient(w, self.widths)) - l1 * (w == 0) * (self.widths is None)
+        # An intercept's gradient is measured against the terms that cancel in it, two digits more strictly.
         excess /= np.where(l1 > 0, l1, 1e-2 * np.abs(at.loss_gradients).sum() or 1.0)
         if excess.max() <= TOLERANCE:
             self._found = w, max(float(excess.max()), 0.0)
@@ -159,23 +159,20 @@ class _ProximalDescent(Descent):
         hessian = _hessian(self.objective, self.design, weights, at.inner, chosen)
         w, l1, gradient = at.inner[chosen], self._l1[chosen], gradient[chosen]
         # Rounding in the scores reaches a gradient through the row weights.
-        rounding = np.sum(
-            by_row(at.scores.reshape(len(weights), -1).max(axis=1) ** 2 + self.unit**2, np.abs(weights))
-        )
+        sizes = np.abs(at.scores).reshape(len(weights), -1).max(axis=1) + self.unit
+        rounding = by_row(sizes**2, np.abs(weights)).sum()
         slack = TOLERANCE * l1 + 1e-15 * np.sqrt(hessian.diagonal() * rounding)
         step = np.zeros(at.inner.shape)
         if self.widths is None:
-            step[chosen] = _active_set(hessian, gradient, w, l1, slack) - w
+            step[chosen] = minimise_with_l1(hessian, gradient, w, l1, slack) - w
             return step
         # Huber's function is the least of |u| + (w - u)²/2t. Eliminating w leaves an ℓ1 problem in u.
         widths = self.widths[chosen]
         curvature, u = self.objective.l1 / widths, w - np.clip(w, -widths, widths) * (l1 > 0)
         inverse = invert(hessian + np.diag(curvature), is_regular=True)
-        reduced, slope = (
-            curvature[:, None] * inverse(hessian),
-            curvature * inverse(gradient + hessian @ (u - w)),
-        )
-        u = _active_set((reduced + reduced.T) / 2, slope, u, l1, slack)
+        reduced = curvature[:, None] * inverse(hessian)
+        slope = curvature * inverse(gradient + hessian @ (u - w))
+        u = minimise_with_l1((reduced + reduced.T) / 2, slope, u, l1, slack)
         step[chosen] = inverse(curvature * (u - w) - gradient)
         return step
 
@@ -203,7 +200,7 @@ def _hessian(
 ) -> Array:
     """Return the Hessian of the smooth terms in the `chosen` entries of `inner`."""
     K = inner[0].size
-    is_used = chosen.reshape(design.q, K).any(axis=1)
+    is_used = np.any(chosen.reshape(design.q, K), axis=1)
     hessian = design.columns(np.flatnonzero(is_used[: design.d])).moments(weights)
     diagonal = np.zeros(inner.shape)
     diagonal[: design.d] = objective.penalty_curvature(design, inner)
@@ -213,37 +210,3 @@ def _hessian(
         hessian[-K:, -K:] += hessian.diagonal()[-K:].mean() / K
     kept = chosen[is_used].ravel()
     return hessian if kept.all() else hessian[np.ix_(kept, kept)]
-
-
-def _active_set(hessian: Array, gradient: Array, w: Array, l1: Array, slack: Array) -> Array:
-    """Minimise a convex quadratic, given by its Hessian and its gradient at `w`, plus Σ l1_j |w_j|.
-
-    Each step goes towards the minimiser for the present signs, and stops where a weight reaches 0.
-    """
-    is_free = l1 == 0
-    signs, start, w = np.sign(w) * ~is_free, w, w.copy()
-    for _ in range(100 + 50 * len(w)):
-        if (active := np.flatnonzero((signs != 0) | is_free)).size:
-            slope = gradient[active] + hessian[active] @ (w - start) + (l1 * signs)[active]
-            inverse = invert(hessian[np.ix_(active, active)])
-            step, length = -inverse(slope), 1.0
-            if inverse.null.size and signs[active].any():
-                # Among aliased columns only the penalty changes, so slide until one of them drops out.
-                free = inverse.null[:, np.argmax(np.abs(signs[active] @ inverse.null))]
-                step, length = -np.copysign(1, signs[active] @ free) * free, np.inf
-            shrinking = np.flatnonzero(step * signs[active] < 0)
-            room = -w[active[shrinking]] / step[shrinking]
-            if room.size and room.min() <= length:
-                w[active] += room.min() * step
-                dropped = active[shrinking[room.argmin()]]
-                w[dropped] = signs[dropped] = 0.0
-                continue
-            w[active] += step
-        here = gradient + hessian @ (w - start)
-        excess = np.where((signs == 0) & ~is_free, np.abs(here) - l1 - slack, 0.0)
-        if excess.max() <= 0:
-            return w
-        signs[excess.argmax()] = -np.sign(here[excess.argmax()])
-    raise SolverError(
-        "The ℓ1 fit's active set did not settle. Remove nearly identical columns, or strengthen the penalty."
-    )

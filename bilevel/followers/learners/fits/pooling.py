@@ -4,14 +4,14 @@ Hinges that a rough fit puts well to one side of the margin are replaced by thei
 can only lower the objective, and not at all if they stay on their side, which is checked.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.hinge_program import TOLERANCE, HingeProgram, Vertex
+from bilevel.followers.learners.fits.hinge_program import TOLERANCE, HingeProgram, Vertex
 from bilevel.solvers.deadline import Deadline
 
 #: Above this many hinges, those far from the margin are pooled.
@@ -90,8 +90,12 @@ class PooledSolver(NamedTuple):
         """Return the program with one row for each pool, then the hinges, then the |θ_j|."""
         pools, size = pools or [], len(self.l1)
         rows = [*map(self._mean_row, pools), self.matrix(hinges), np.eye(size, self.design.q)]
-        offsets = [[np.average(p.offsets, weights=p.caps) for p in pools], hinges.offsets, np.zeros(size)]
-        caps = [[pool.caps.sum() for pool in pools], hinges.caps, 2 * self.l1]
+        offsets: list[Any] = [
+            [np.average(p.offsets, weights=p.caps) for p in pools],
+            hinges.offsets,
+            np.zeros(size),
+        ]
+        caps: list[Any] = [[pool.caps.sum() for pool in pools], hinges.caps, 2 * self.l1]
         tilts = np.repeat([self.tilt, 0.5], [len(pools) + len(hinges.rows), size])
         return HingeProgram(
             np.vstack(rows),

@@ -124,5 +124,6 @@ class Descent:
 def not_converged() -> SolverError:
     """Return the error of a fit that ran out of steps."""
     return SolverError(
-        "Newton's method did not converge on these data. Rescale the columns or strengthen the penalty."
+        "Newton's method did not converge on these data. Rescale the columns or strengthen the penalty. "
+        "A loss of your own needs a continuous derivative."
     )

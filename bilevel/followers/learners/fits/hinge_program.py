@@ -16,7 +16,7 @@ from scipy.linalg import lapack
 
 from bilevel.arrays import Array
 from bilevel.errors import SolverError
-from bilevel.followers.learners.margin_face import WIDE, MarginFace, reciprocal
+from bilevel.followers.learners.fits.margin_face import WIDE, MarginFace, reciprocal
 from bilevel.solvers.deadline import Deadline
 
 #: How far a row may lie on the wrong side of the margin, where c is about 1.

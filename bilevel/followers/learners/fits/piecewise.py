@@ -9,12 +9,12 @@ from scipy.optimize import nnls
 from bilevel.arrays import Array
 from bilevel.followers.learners.data import Data, by_row, median_and_spread
 from bilevel.followers.learners.design import Design
-from bilevel.followers.learners.hinge_program import TOLERANCE, Vertex
+from bilevel.followers.learners.fits.hinge_program import TOLERANCE, Vertex
+from bilevel.followers.learners.fits.margin_face import MarginFace
+from bilevel.followers.learners.fits.pooling import Hinges, PooledSolver
 from bilevel.followers.learners.inverse import sparse_basis
 from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
-from bilevel.followers.learners.margin_face import MarginFace
 from bilevel.followers.learners.objective import TrainingObjective
-from bilevel.followers.learners.pooling import Hinges, PooledSolver
 from bilevel.followers.learners.solution import Solution
 
 #: A multiplier within this share of a bound is on it.

@@ -6,13 +6,13 @@ import numpy as np
 
 from bilevel.followers.learners.data import Data, median_and_spread
 from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.fits.l1 import fit_l1
+from bilevel.followers.learners.fits.least_squares import fit_least_squares
+from bilevel.followers.learners.fits.piecewise import fit_piecewise_linear
+from bilevel.followers.learners.fits.row_space import fit_in_row_space
+from bilevel.followers.learners.fits.smooth import fit_smooth
 from bilevel.followers.learners.iterative import is_iterative
-from bilevel.followers.learners.l1_fit import fit_l1
-from bilevel.followers.learners.least_squares import fit_least_squares
 from bilevel.followers.learners.objective import TrainingObjective
-from bilevel.followers.learners.piecewise_fit import fit_piecewise_linear
-from bilevel.followers.learners.row_space import fit_in_row_space
-from bilevel.followers.learners.smooth_fit import fit_smooth
 from bilevel.followers.learners.solution import Solution
 
 #: Up to this many columns, a fit is quicker than a rotation to the span of the rows.

@@ -7,7 +7,8 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.errors import NoResponseError, SolverError
 from bilevel.followers.learners.data import Data, by_row
-from bilevel.followers.learners.descent import (
+from bilevel.followers.learners.design import Design
+from bilevel.followers.learners.fits.descent import (
     ITERATIONS,
     STALLED,
     TOLERANCE,
@@ -15,7 +16,6 @@ from bilevel.followers.learners.descent import (
     FitIterate,
     not_converged,
 )
-from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.inverse import Inverse, invert_hessian, least_norm
 from bilevel.followers.learners.iterative import IterativeInverse, is_iterative
 from bilevel.followers.learners.labels import class_totals
@@ -95,17 +95,15 @@ class _SmoothDescent(Descent):
         is_fresh = inverse is None or at.length != 1
         if inverse is not None and not is_fresh:
             step = -inverse(gradient)
-            is_fresh = not -np.vdot(gradient, step) < _CONTRACTION * self.last_decrement
+            is_fresh = not -float(np.vdot(gradient, step)) < _CONTRACTION * self.last_decrement
         if inverse is None or is_fresh:
             inverse = self._invert(at)
             step = -inverse(gradient)
         moves, decrement = self.design.scores(step), -float(np.vdot(gradient, step))
         reach = np.abs(moves[self.present]).max()
-        if (
-            reach < max(1e-3, 1e3 * accuracy) * self.unit
-            or (is_fresh and decrement < 1e-12)
-            or self.loss.is_residual
-        ):
+        # The test costs passes over the rows, so it waits until a step is short.
+        is_short = reach < max(1e-3, 1e3 * accuracy) * self.unit or (is_fresh and decrement < 1e-12)
+        if is_short or self.loss.is_residual:
             residual = self._residual(at, step, moves, decrement, is_fresh)
             if residual is not None:
                 self._solution = self._finish(at, step, moves, residual, inverse)

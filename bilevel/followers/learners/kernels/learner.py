@@ -1,4 +1,4 @@
-"""Learners with an RBF or a polynomial kernel.
+"""A learner in the feature space of a kernel.
 
 The scores are f = K c + b, and the penalty is cᵀK c / 2. With K = L Lᵀ that is a linear learner on the rows
 of L, whose stationarity gives c = -s ℓ' / strength. K is a cvxpy expression of X, so its derivatives, with
@@ -19,14 +19,14 @@ from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import current_values, value_at
 from bilevel.followers.base import Response
 from bilevel.followers.kkt import KKTSystem
-from bilevel.followers.learners.conditions import standardisation_expressions
+from bilevel.followers.learners.conditions.loss_terms import loss_terms
+from bilevel.followers.learners.conditions.system import standardisation_expressions
+from bilevel.followers.learners.conditions.writer import Writer
 from bilevel.followers.learners.data import is_symbolic, read_number
 from bilevel.followers.learners.fit import Fit, read_rows
-from bilevel.followers.learners.kernel_response import KernelResponse
-from bilevel.followers.learners.kkt_writer import Writer
+from bilevel.followers.learners.kernels.response import KernelResponse
 from bilevel.followers.learners.learner import Learner
 from bilevel.followers.learners.preprocessing import Scaler
-from bilevel.followers.learners.presets import SVM, Ridge
 from bilevel.followers.learners.table_model import TableModel
 
 #: The most training rows. A fit costs their cube.
@@ -169,7 +169,7 @@ class KernelLearner(TableModel):
         gamma = "1/(d var X)" if isinstance(self.kernel.gamma, cp.Expression) else f"{self.kernel.gamma:g}"
         writer.definitions += [f"k(x, z) = {shape}", f"γ = {gamma}", strength.definition]
         C, symbol = (strength.setting, "") if strength.is_C else (None, "α ")
-        rows = writer.kinked_terms(C) if self.row_loss.has_kinks else writer.smooth_terms(C)
+        rows = loss_terms(writer, C)
         own = (1.0 if strength.is_C else strength.setting) * penalty.derivative_expression(self.coef)
         writer.stationary(
             f"{symbol}{penalty.derivative_formula}ᵢ {rows.prefix} {rows.gradient}", own + rows.gradients
@@ -202,46 +202,6 @@ class KernelLearner(TableModel):
         deviations = X - cp.sum(shares @ X) / X.shape[1]
         total = _folded(cp.sum(shares @ cp.multiply(deviations, deviations)))
         return 1 / total if is_symbolic(total) else 1 / (float(total.value) or 1.0)
-
-
-class KernelSVM(KernelLearner):
-    """The support vector machine of scikit-learn's `SVC`. The `options` are those of `bl.SVM`."""
-
-    def __init__(
-        self,
-        X: Any,
-        y: Any,
-        C: Any = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: Any = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        standardise: Scaler | bool = False,
-        **options: Any,
-    ) -> None:
-        learner = SVM(X, y, C, **{"name": type(self).__name__} | options)
-        super().__init__(learner, standardise, kernel, gamma, degree, coef0)
-
-
-class KernelRidge(KernelLearner):
-    """scikit-learn's `KernelRidge`, by default with no intercept. The `options` are those of `bl.Ridge`."""
-
-    def __init__(
-        self,
-        X: Any,
-        y: Any,
-        alpha: Any = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: Any = "auto",
-        degree: int = 3,
-        coef0: float = 1.0,
-        standardise: Scaler | bool = False,
-        **options: Any,
-    ) -> None:
-        learner = Ridge(X, y, alpha, **{"name": type(self).__name__, "fit_intercept": False} | options)
-        super().__init__(learner, standardise, kernel, gamma, degree, coef0)
 
 
 def _folded(expression: cp.Expression) -> cp.Expression:

@@ -1,0 +1,1 @@
+"""The algorithms that fit a loss and a penalty to arrays."""

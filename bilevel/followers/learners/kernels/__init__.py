@@ -1,0 +1,1 @@
+"""Learners with an RBF or a polynomial kernel."""
