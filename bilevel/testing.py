@@ -99,7 +99,7 @@ def _check_loss(loss: Loss, outputs: tuple[int, ...], labels: Array, rng: np.ran
 
 
 def _check_continuity(loss: Loss, label: float) -> None:
-    """Look for a jump in ℓ', which differences at random points miss, and which Newton's method cannot fit."""
+    """Look for a jump in ℓ', which random points miss, and which Newton's method cannot fit."""
     f, step = np.linspace(-10, 10, 20_000, retstep=True)
     y = np.full(len(f), label)
     rises, curvature = np.diff(loss.derivative(f, y)), loss.curvature(f, y)

@@ -27,7 +27,7 @@ def timed(job: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 
 
 def fits() -> None:
-    """Print a cold fit's cost over scikit-learn's, and a refit's after a small edit over the cold fit's."""
+    """Print a cold fit's cost over scikit-learn's, and a warm refit's over the cold fit's."""
     rng = np.random.default_rng(0)
     tall, wide = rng.normal(size=(50_000, 20)), rng.normal(size=(100, 1500))
     words = np.repeat(np.arange(4000, dtype=np.int32), 60), (5000 * rng.random(240_000) ** 3).astype(np.int32)
@@ -36,19 +36,25 @@ def fits() -> None:
     cases = {
         "ridge": (lm.Ridge(), tall, np.asarray),
         "wide ridge": (lm.Ridge(), wide, np.asarray),
+        "wide lasso": (lm.Lasso(alpha=0.1, tol=1e-8), wide, np.asarray),
         "elastic net": (lm.ElasticNet(alpha=0.05, tol=1e-8), tall, np.asarray),
         "logistic": (lm.LogisticRegression(**newton), tall, np.sign),
         "separable logistic": (lm.LogisticRegression(C=1e8, **newton), wide[:, :90], np.sign),
         "sparse logistic": (lm.LogisticRegression(C=0.1, tol=1e-8, max_iter=1000), text, np.sign),
         "squared hinge": (LinearSVC(tol=1e-8), tall, np.sign),
-        "svm": (SVC(kernel="linear"), tall[:8000, :5], np.sign),
+        "svm": (SVC(kernel="linear"), tall[:12_000, :5], np.sign),
         "poisson": (lm.PoissonRegressor(alpha=0, **newton), tall, lambda f: np.floor(np.exp(f / 2))),
+        "huber": (lm.HuberRegressor(), tall[:300, :10], np.asarray),
         "quantile": (lm.QuantileRegressor(alpha=0), tall[:2000, :10], np.asarray),
     }
     for name, (estimator, X, respond) in cases.items():
         signal = X @ rng.normal(size=X.shape[1])
         y = respond((signal - signal.mean()) / signal.std() + rng.normal(size=X.shape[0]) / 2)
-        learner, weights = bl.from_sklearn(estimator, X, y), rng.uniform(0.99, 1.01, len(y))
+        # HuberRegressor also fits its threshold, so it is only a yardstick for a fixed, small one.
+        is_huber, weights = name == "huber", rng.uniform(0.99, 1.01, len(y))
+        learner = (
+            bl.Learner(X, y, loss=bl.losses.Huber(1e-3)) if is_huber else bl.from_sklearn(estimator, X, y)
+        )
         data = learner.data({}, sparse=True)
         theirs = min(timed(estimator.fit, X, y)[1] for _ in range(2))
         first, cold = min((timed(learner.fit_arrays, *data) for _ in range(2)), key=lambda pair: pair[1])

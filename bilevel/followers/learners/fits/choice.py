@@ -15,8 +15,10 @@ from bilevel.followers.learners.iterative import is_iterative
 from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.solution import Solution
 
-#: Up to this many columns, a fit is quicker than a rotation to the span of the rows.
+#: Up to this many columns, a fit is quicker than a rotation to the span of the rows ("wide ridge" in
+#: examples/benchmarks/learners.py).
 _WIDE = 32
+#: Up to this many dense rows, the rotation, which costs d n², is quicker than conjugate gradients.
 _FEW_ROWS = 1000
 
 
@@ -31,7 +33,6 @@ def minimise(
     """Fit checked arrays. `smoothing` rounds off the loss's kinks, or if it has none, the penalty's."""
     is_ridge = bool(objective.ridge and not objective.l1)
     is_large = is_ridge and is_iterative(design, design.q * int(np.prod(outputs)), objective.ridge or 0.0)
-    # Rotating to the span of the rows costs d n², which beats conjugate gradients only for few, dense rows.
     prefers_rows = (
         not is_large or objective.loss.has_kinks or (design.n <= _FEW_ROWS and not design.is_sparse)
     )

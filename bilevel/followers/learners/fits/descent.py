@@ -14,7 +14,8 @@ from bilevel.solvers.newton import NewtonStep
 #: A fit ends with a step that moves no score by more than this share, or by `STALLED` if rounding holds it.
 TOLERANCE, STALLED = 1e-10, 1e-6
 ITERATIONS = 300
-#: The least curvature that a row is given, as a share of |ℓ'| / unit. It keeps a flat loss's step finite.
+#: The least curvature that a row is given, as a share of |ℓ'| / unit. It keeps a flat loss's step
+#: finite ("huber" in examples/benchmarks/learners.py).
 _LEAST_DAMPING = 1e-10
 #: The most units by which one step moves a score that is near 0; exp(100) is still far from overflow.
 _REACH = 100
@@ -107,7 +108,8 @@ class Descent:
             # The slope of a convex function only rises, so this bounds the change from above.
             return point, length * (probe(length / 2)[1] + slope) / 2
 
-        # Where the curvature vanishes, Newton's step is far too long; in an exponential tail, too short.
+        # Where the curvature vanishes, Newton's step is far too long; in an exponential tail, too short
+        # ("separable logistic" in the same benchmark).
         length = 1.0
         if reach > _REACH * self.unit:
             length = min(1.0, (_REACH * self.unit + 2 * np.abs(at.scores).max()) / reach)

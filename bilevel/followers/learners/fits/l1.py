@@ -28,7 +28,8 @@ from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.solution import Solution
 from bilevel.solvers.newton import NewtonStep, damped_newton
 
-#: The least number of columns that join the working set at a time.
+#: The least number of columns that join the working set at a time ("wide lasso" in
+#: examples/benchmarks/learners.py).
 _BATCH = 64
 #: A zero weight is tied with the model if its gradient is within this share of the ℓ1 weight.
 _TIED = 1e-9

@@ -14,7 +14,7 @@ from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fits.hinge_program import TOLERANCE, HingeProgram, Vertex
 from bilevel.solvers.deadline import Deadline
 
-#: Above this many hinges, those far from the margin are pooled.
+#: Above this many hinges, those far from the margin are pooled ("svm" in examples/benchmarks/learners.py).
 _POOLED = 6000
 
 

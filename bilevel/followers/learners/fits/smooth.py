@@ -23,7 +23,8 @@ from bilevel.followers.learners.objective import TrainingObjective
 from bilevel.followers.learners.solution import Solution
 from bilevel.solvers.newton import NewtonStep, damped_newton
 
-#: A cold fit on many rows starts from the fit to one in this many.
+#: A cold fit on many rows starts from the fit to one in this many ("logistic" in
+#: examples/benchmarks/learners.py, as is the next).
 _THINNING = 12
 #: An old factorisation is kept while each step cuts the decrement to this share: about a digit of θ.
 _CONTRACTION = 0.02

@@ -18,7 +18,7 @@ from bilevel.arrays import Array, Point, accumulate
 from bilevel.errors import NoResponseError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.derivatives.forward import Differentiator
-from bilevel.expressions.values import Trace, dense
+from bilevel.expressions.values import EvaluationTrace, dense
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.learner import Learner
 from bilevel.followers.learners.response import FitResponse
@@ -37,7 +37,7 @@ class KernelResponse(FitResponse):
         warm: "KernelResponse | None",
         smoothing: float,
     ) -> None:
-        self._learner, self._gram, self._point, self._trace = learner, gram, point, Trace(point)
+        self._learner, self._gram, self._point, self._trace = learner, gram, point, EvaluationTrace(point)
         _, y, weights = learner.data(point)
         with np.errstate(all="ignore"):
             self._K: Array = dense(self._trace.value(gram))
