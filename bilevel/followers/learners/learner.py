@@ -224,6 +224,12 @@ class Learner(LinearModel):
         self._require_two_classes()
         return super().encode(y)
 
+    def unattacked(self, known: Mapping[cp.Variable, Array], rng: np.random.Generator) -> Point:
+        start = {
+            variable: value for variable, value in self.strength.start().items() if variable not in known
+        }
+        return start | super().unattacked(known, rng)
+
     def validate(self, point: Mapping[cp.Variable, Array]) -> None:
         self._require_two_classes()
         super().validate(point)

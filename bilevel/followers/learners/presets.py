@@ -32,14 +32,6 @@ class Lasso(Learner):
     def __init__(self, X: Any, y: Any, alpha: Any = 1.0, **options: Any) -> None:
         super().__init__(X, y, loss=Squared(), penalty=L1(2), alpha=alpha, mean=True, **options)
 
-    @property
-    def ridge(self) -> float:
-        return 0.0
-
-    @property
-    def leaks(self) -> tuple[float, ...]:
-        return self.penalty_schedule
-
 
 class ElasticNet(Learner):
     """The lasso with the penalty alpha (l1_ratio |w|₁ + (1 - l1_ratio) |w|²/2)."""

@@ -62,10 +62,6 @@ class StationaryPoint:
         """s_i ℓ'(f_i, y_i); at a kink, the subgradient that makes the fit stationary."""
         return by_row(self.data.weights, self.derivatives)
 
-    @property
-    def forces(self) -> Array:
-        return self.loss_gradients
-
     @cached_property
     def hessian_weights(self) -> Array:
         """s_i ℓ''(f_i, y_i), shape (n,) or (n, K, K)."""

@@ -9,6 +9,7 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import InputError, ModelError, NoResponseError
 from bilevel.expressions.derivatives import gradient_at
+from bilevel.expressions.regions import attribute_box
 from bilevel.expressions.values import value_at
 from bilevel.followers.learners.data import read_number
 
@@ -53,6 +54,13 @@ class Strength:
     def domain(self) -> list[cp.Constraint]:
         """What a variable setting must meet."""
         return [self._given >= 0] if self.variables and self._given.is_affine() else []
+
+    def start(self) -> Point:
+        """Suggest a start for a plain variable: the geometric middle of its bounds, or else 1."""
+        if not isinstance(self._given, cp.Variable):
+            return {}
+        lower, upper = attribute_box(self._given)
+        return {self._given: np.asarray(np.sqrt(lower * upper) if 0 < lower <= upper < np.inf else 1.0)}
 
     def value(self, point: Mapping[cp.Variable, Array]) -> float:
         """Return `alpha`, or 1/C.

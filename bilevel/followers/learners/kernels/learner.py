@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array
+from bilevel.arrays import Array, Point
 from bilevel.errors import InputError, NoResponseError, TooLargeError
 from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import current_values, value_at
@@ -154,6 +154,9 @@ class KernelLearner(TableModel):
 
     def is_affine(self) -> bool:
         return self._learner.is_affine()
+
+    def unattacked(self, known: Mapping[cp.Variable, Array], rng: np.random.Generator) -> Point:
+        return self._learner.unattacked(known, rng)
 
     def validate(self, point: Mapping[cp.Variable, Array]) -> None:
         self._learner.validate(point)

@@ -14,8 +14,6 @@ from bilevel.followers.learners.losses.piecewise import Kink, PiecewiseLinear
 class Hinge(PiecewiseLinear):
     """max(0, 1 - y f)."""
 
-    smoothing: float = 0.0
-
     facts = Facts("hinge", is_nonnegative=True, is_least_at_label=True, decrease_share=1.0)
     is_classification, label_range = True, (-1.0, 1.0)
 
