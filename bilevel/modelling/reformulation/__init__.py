@@ -1,1 +1,1 @@
-"""The single-level program in the forms that solvers take: sparse rows with pairs, or a cvxpy problem."""
+"""The single-level program in the forms that solvers take: a `Program` to branch on, or a cvxpy problem."""

@@ -54,7 +54,8 @@ def polished(piece: Program, z: Array) -> Array | None:
         points = [_on_face(piece, point) for point in points if point is not None]
         return min(points, key=piece.value, default=None)
     moving, found = [column for item in piece.definitions for column in item.arguments], None
-    for radius in _RADII:
+    # A step to the edge of a wide region would spoil a point that is already accurate.
+    for radius in _RADII[int(piece.excess(piece.completed(z)) <= _RADII[-1]) :]:
         z = piece.completed(np.clip(z, piece.lower, piece.upper))
         reach = np.full(len(z), np.inf)
         reach[moving] = radius * np.maximum(1.0, np.abs(z[moving]))

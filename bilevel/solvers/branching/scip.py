@@ -32,6 +32,8 @@ _STOPS = {
     "timelimit": Stop.TIME_LIMIT,
 }
 _KEPT_POINTS = 5
+#: A factor on the cost, which divides SCIP's absolute tolerance on it.
+_MAGNIFICATION = 100.0
 #: The weight of a convex cost's constraint, and the gap that SCIP's cuts can be relied on to close.
 _SHARPNESS, _CUT_ACCURACY = 8.0, 2e-7
 #: SCIP prunes a node whose bound is within its epsilon, 1e-9, of the best value.
@@ -44,14 +46,10 @@ class Window(NamedTuple):
     Attributes:
         floor: SCIP minimises max(cost, `floor`), so that no relaxation is unbounded.
         ceiling: Nothing above it is sought.
-        magnification: A factor on the cost, which divides SCIP's absolute tolerance on it.
-        is_empty: Whether `ceiling` is below the best known point, so that there is probably nothing to find.
     """
 
     floor: float = -np.inf
     ceiling: float = np.inf
-    magnification: float = 100.0
-    is_empty: bool = False
 
 
 def run_scip(
@@ -60,8 +58,8 @@ def run_scip(
     """Solve, and `report` SCIP's best value now and then."""
     _silence_errors()
     model, variables = _model(program, window)
-    _configure(model, program, limits, window)
-    factor, best = program.unit / window.magnification, [np.inf]
+    _configure(model, program, limits)
+    factor, best = program.unit / _MAGNIFICATION, [np.inf]
 
     def note(*_: Any) -> None:
         best[0] = model.getSolObjVal(model.getBestSol()) * factor
@@ -125,7 +123,7 @@ def _model(program: Program, window: Window) -> tuple[scip.Model, list[Any]]:
             model.chgVarUb(variables[first], 0.0)
         else:
             model.addConsSOS1([variables[first], variables[second]])
-    weight = window.magnification
+    weight = _MAGNIFICATION
     top = model.addVar(lb=_finite(window.floor * weight), ub=_finite(window.ceiling * weight), obj=1.0)
     (cost,) = expressions(Rows(program.cost - np.eye(1, len(terms)) * program.cost[0]))
     # Asked for more digits than its cuts can give, SCIP branches on a convex function without end.
@@ -135,16 +133,13 @@ def _model(program: Program, window: Window) -> tuple[scip.Model, list[Any]]:
     return model, variables
 
 
-def _configure(model: scip.Model, program: Program, limits: Limits, window: Window) -> None:
-    if window.is_empty:
-        model.setHeuristics(scip.SCIP_PARAMSETTING.OFF)
-        model.setParam("heuristics/subnlp/freq", 1)
+def _configure(model: scip.Model, program: Program, limits: Limits) -> None:
     # On products of unbounded variables, conflict analysis derives infinite bounds and then fails.
     model.setParam("conflict/enable", not program.nonconvex)
     if not program.nonconvex:
         model.setParam("nlp/disable", True)
         if program.definitions:
-            model.setParam("limits/absgap", _CUT_ACCURACY * window.magnification)
+            model.setParam("limits/absgap", _CUT_ACCURACY * _MAGNIFICATION)
     elif all(item.function in (PRODUCT, SQUARE) for item in program.nonconvex):
         # The envelope of a product is only as tight as its factors' bounds, so tighten them at every node.
         model.setParam("propagating/obbt/freq", 1)

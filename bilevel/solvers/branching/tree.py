@@ -21,7 +21,7 @@ from bilevel.solvers.branching.pieces import piece_at
 from bilevel.solvers.branching.polyhedron import Polyhedron
 from bilevel.solvers.branching.program import Program
 from bilevel.solvers.branching.runs import Claim, Stop
-from bilevel.solvers.branching.splits import NEGLIGIBLE, Range, Split, Splitter
+from bilevel.solvers.branching.splits import NEGLIGIBLE, Range, blind_split, discrete_split, spatial_split
 
 #: The linear programs that test a solver's claim: a number, so many for each node of its proof, and the most.
 _CHALLENGE_SOLVES, _CHALLENGE_RATIO, _MAX_CHALLENGE = 2000, 5, 30_000
@@ -46,7 +46,6 @@ def unchecked_note(solver: str) -> str:
 class _Node:
     bound: float
     ranges: tuple[Range, ...] = field(default=(), compare=False)
-    split: Split | None = field(default=None, compare=False)
 
 
 class Tree:
@@ -63,7 +62,6 @@ class Tree:
         self._undecided, self._budget = np.inf, 0
         self._current: _Node | None = _Node(-np.inf)
         self._waiting: list[_Node] = []
-        self._splitter = Splitter(program)
         self._cuts = [program.negatives, tangents(program.definitions, program.origin)]
         self._polyhedron = Polyhedron(program.zeros, sp.vstack(self._cuts, format="csr"))
         self._optima: dict[bytes, Array | None] = {}
@@ -123,22 +121,22 @@ class Tree:
             if node.bound >= self.best.cutoff:
                 return self._close(node)
             if z is None:
-                splits = self._splitter.any_pair(upper)
-            elif not (splits := self._splitter.discrete(z, z + _FAR * ray, NEGLIGIBLE)):
+                splits = blind_split(self.program, upper)
+            elif not (splits := discrete_split(self.program, z, z + _FAR * ray, NEGLIGIBLE)):
                 if (cut := self.best.exclusion(self.program, z)) is not None:
                     self._cut(Rows(cut[None]))
                     return [node]
                 has_cut = self._visit_piece(z, ray)
                 if node.bound >= self.best.cutoff:
                     return self._close(node)
-                splits = self._splitter.spatial(z, ray, lower, upper)
+                splits = spatial_split(self.program, z, ray, lower, upper)
                 if has_cut and not splits:
                     if self.is_late():
                         return [node]
                     continue
                 # A violation that looked negligible may be what keeps the bound low.
-                splits = splits or self._splitter.discrete(z, z + _FAR * ray, 0.0)
-            children = [_Node(node.bound, (*node.ranges, split.range), split) for split in splits]
+                splits = splits or discrete_split(self.program, z, z + _FAR * ray, 0.0)
+            children = [_Node(node.bound, (*node.ranges, split)) for split in splits]
             return children or self._close(node)
         self._undecided = min(self._undecided, node.bound)
         return []
@@ -153,9 +151,7 @@ class Tree:
         polyhedron = self._enveloped(lower, upper) if self.program.nonconvex else self._polyhedron
         self.solves += 1
         least, z = polyhedron.minimise(cost, lower, upper)
-        if node.split is not None:
-            self._splitter.learn(node.split, least - node.bound / unit)
-        node.bound, node.split = max(node.bound, unit * least), None
+        node.bound = max(node.bound, unit * least)
         if z is not None or least == np.inf:
             return z, 0 * cost
         least, z = polyhedron.minimise(0 * cost, lower, upper)

@@ -22,6 +22,12 @@ def short_first_tree(monkeypatch):
     monkeypatch.setattr(search, "_FIRST_SOLVES", 20)
 
 
+@pytest.fixture
+def no_long_searches(monkeypatch):
+    monkeypatch.setattr(search.Incumbent, "improve", lambda *_, **__: None)
+    monkeypatch.setattr(tree, "_MAX_CHALLENGE", 1)
+
+
 def assert_has_gap(problem, result, note):
     assert result.status == "feasible"
     assert any(note in line for line in result.notes)
@@ -39,7 +45,7 @@ def test_a_node_limit_leaves_a_checked_point_and_a_valid_bound():
     assert early.bound <= best.value <= early.value + 1e-7
 
 
-def test_a_time_limit_leaves_a_checked_point_and_a_bound(monkeypatch):
+def test_a_time_limit_leaves_a_checked_point_and_a_bound(monkeypatch, no_long_searches):
     # The time runs out in SCIP, however slow the machine.
     def run_out(program, limits, *rest):
         monkeypatch.setattr(Run, "seconds_left", 0.0)
@@ -66,13 +72,18 @@ def test_under_auto_a_time_limit_leaves_no_worse_point_than_scp_finds(monkeypatc
     assert result.value <= local.value + 1e-9 * abs(local.value)
 
 
+def test_pricing_finds_a_good_point_before_branching_does(no_long_searches):
+    """The optimum is below 3.6. Branching alone is above 26 after 500 nodes."""
+    assert hard_linear_problem(7, 14, 14).solve("global", node_limit=21).value < 6
+
+
 def test_no_time_at_all_is_not_an_error():
     result = hard_linear_problem().solve("global", time_limit=0)
     assert result.status == "feasible"
     assert "The time limit was reached." in result.notes
 
 
-def test_ctrl_c_returns_the_best_point_and_the_bound(monkeypatch):
+def test_ctrl_c_returns_the_best_point_and_the_bound(monkeypatch, no_long_searches):
     monkeypatch.setattr(search.Search, "_report", lambda self, value: _thread.interrupt_main())
     problem = hard_linear_problem(7, 14, 14)
     assert_has_gap(problem, problem.solve("global"), "Interrupted")
@@ -100,8 +111,7 @@ def test_a_false_claim_of_scip_is_overruled(monkeypatch):
     assert (result.status, result.value) == ("optimal", pytest.approx(best.value))
 
 
-def test_a_proof_that_the_tree_cannot_finish_is_credited_to_scip(monkeypatch):
-    monkeypatch.setattr(tree, "_MAX_CHALLENGE", 1)
+def test_a_proof_that_the_tree_cannot_finish_is_credited_to_scip(no_long_searches):
     result = hard_linear_problem(4, 8, 8).solve("global")
     assert (result.status, result.notes) == ("optimal", (tree.unchecked_note("SCIP"),))
 

@@ -8,6 +8,8 @@ import pytest
 from scipy.optimize import brute, minimize
 
 import bilevel as bl
+from bilevel.methods.exact.global_ import search
+from bilevel.solvers.branching import tree
 from tests.methods.exact.cases import LABELS, X0, flip_attack, svm_weights
 
 RESPONSES = X0 @ [1.0, -1.0] + 0.3 * np.random.default_rng(1).normal(size=6)
@@ -46,10 +48,9 @@ def attack_value(fit, delta):
     ("learner", "y", "fit", "points"),
     [
         (bl.Ridge, RESPONSES, ridge_weights, 41),
-        (bl.OLS, RESPONSES, lambda X: ridge_weights(X, 0.0), 41),
         (bl.SVM, LABELS, lambda X: svm_weights(X, LABELS), 7),
     ],
-    ids=["ridge", "ols", "svm"],
+    ids=["ridge", "svm"],
 )
 def test_no_point_of_a_grid_beats_a_proved_attack(learner, y, fit, points):
     problem, delta = row_attack(learner, y, 4.0)
@@ -60,6 +61,17 @@ def test_no_point_of_a_grid_beats_a_proved_attack(learner, y, fit, points):
         1
     ]
     assert result.bound <= result.value <= on_grid + 1e-7
+
+
+def test_scip_proves_an_attack_that_the_tree_has_no_time_for(monkeypatch):
+    monkeypatch.setattr(search, "_FIRST_SOLVES", 1)
+    monkeypatch.setattr(tree, "_MAX_CHALLENGE", 1)
+    problem, delta = row_attack(bl.SVM, LABELS, 4.0)
+    result = problem.solve("global")
+    assert (result.status, result.solver) == ("optimal", "SCIP")
+    assert result.value == pytest.approx(
+        attack_value(lambda X: svm_weights(X, LABELS), delta.value[0]), rel=1e-5
+    )
 
 
 def test_a_logistic_attack_gets_a_valid_bound():

@@ -1,4 +1,4 @@
-"""Global solutions: the followers' KKT conditions in SCIP, with complementarity as SOS1 and no big-M."""
+"""Global solutions: branch and bound on the followers' KKT conditions, with no big-M."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -26,7 +26,7 @@ class Options:
 
 
 def solve(form: Form, run: Run, options: Options) -> Proposal:
-    """Branch and bound, then polish and check each point that SCIP offers."""
+    """Branch and bound, with each point polished and then checked by refit."""
     if is_widely_curved(form) and not (convex.obstacle(form) or convex.reservation(form)):
         # There is nothing to branch on, and SCIP's tangents would never close the gap.
         return convex.solve(form, run, NoOptions())
@@ -35,7 +35,7 @@ def solve(form: Form, run: Run, options: Options) -> Proposal:
 
 METHOD = Method(
     name="global",
-    summary="branch and bound on the KKT conditions, with complementarity as SOS1 in SCIP; global",
+    summary="branch and bound on the KKT conditions, with checked bounds, and SCIP for hard cases; global",
     obstacle=obstacle,
     solve=solve,
     options=Options,

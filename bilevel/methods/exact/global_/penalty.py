@@ -1,4 +1,7 @@
-"""Find good points quickly by pricing complementarity. Among many pairs, SCIP is slow to find any."""
+"""Find good points quickly by pricing complementarity. Among many pairs, branching is slow to find any.
+
+The test that it keeps from failing is `test_pricing_finds_a_good_point_before_branching_does`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

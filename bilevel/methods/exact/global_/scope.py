@@ -18,9 +18,9 @@ from bilevel.modelling.reformulation.obstacles import (
 from bilevel.solvers.branching.blocks import independent_blocks
 from bilevel.solvers.branching.program import Program
 
-#: The most scalar variables and complementary pairs that "auto" sends to SCIP.
+#: The most scalar variables and complementary pairs that "auto" branches on.
 _MAX_SIZE, _MAX_PAIRS = 500, 120
-#: The same where SCIP must also branch on products, and the most scalar variables of the leader's.
+#: The same where it must also branch on products, and the most scalar variables of the leader's.
 _MAX_SPATIAL_SIZE, _MAX_SPATIAL_PAIRS, _MAX_SPATIAL_LEADERS = 100, 40, 12
 #: The most columns in each independent block of a larger problem.
 _MAX_BLOCK = 100
@@ -34,12 +34,12 @@ _FIXED_WORK = 100
 
 
 def obstacle(form: Form) -> str | None:
-    """Name what SCIP cannot be given."""
+    """Name what cannot be branched on."""
     return oversize(form) or unqualified(form) or untranslatable(form)
 
 
 def reservation(form: Form) -> str | None:
-    """Keep for SCIP what it is likely to finish in seconds, and what no other method takes."""
+    """Keep what branching is likely to finish in seconds, and what no other method takes."""
     if form.is_cyclic:
         return None
     nonlinear = [f for f in form.followers if not all(part.is_affine() for part in conditions(f.kkt()))]

@@ -166,13 +166,14 @@ class Search:
         program, best = self.program, self.best
         if best.value == np.inf:
             return Window(floor)
-        is_empty = bool(program.nonconvex)
         # Otherwise the best point stays inside, so that SCIP is caught out if it calls the rest infeasible.
-        allowed = max(best.value - best.cutoff, program.resolution)
-        margin = -0.9 * allowed if is_empty else 1e-3 * (program.unit + abs(best.value))
-        ceiling = (best.value + margin) / program.unit - program.cost[0]
-        magnification = float(np.clip(1e-6 * program.unit / allowed, 1e2, 1e4))
-        return Window(min(floor, ceiling - 10 * (1 + abs(ceiling))), ceiling, magnification, is_empty)
+        level = (
+            (0.1 * best.value + 0.9 * best.cutoff)
+            if program.nonconvex
+            else best.value + 1e-3 * (program.unit + abs(best.value))
+        )
+        ceiling = level / program.unit - program.cost[0]
+        return Window(min(floor, ceiling - 10 * (1 + abs(ceiling))), ceiling)
 
     def _report(self, value: float) -> None:
         if (value := min(value, self.best.value)) < np.inf:
