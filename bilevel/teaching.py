@@ -102,7 +102,7 @@ def _greatest(ties: Form, expression: cp.Expression, known: Point) -> tuple[floa
         raise MethodError(
             f"The worst of the followers' ties cannot be found: {obstacle}. Use evaluate() for the best."
         )
-    result = checked_result(form, run, global_.solve(form, run, global_.Options()), "global", 0.0)
+    result = checked_result(form, run, global_.solve(form, run, global_.GlobalOptions()), "global", 0.0)
     if result.status == Status.INFEASIBLE:
         raise NoResponseError("The followers have no joint response at this point. Choose another.")
     if result.value is None or result.status not in (Status.OPTIMAL, Status.UNBOUNDED):

@@ -25,7 +25,7 @@ def derived_limits(program: Program, count: int, is_late: Callable[[], bool]) ->
 
     Each side is maximised with its partner at 0, over the linear rows. Each bound found helps with the next.
     """
-    search, upper = _Search(program, program.pairs[:count]), program.upper.copy()
+    search, upper = _Maximiser(program, program.pairs[:count]), program.upper.copy()
     sides = [side for pair in program.pairs[:count].tolist() for side in (pair, pair[::-1])]
     for budget in (1, _BUDGET):
         for column, partner in sides:
@@ -41,7 +41,7 @@ def _holding(upper: Array, column: int, limit: float = 0.0) -> Array:
     return held
 
 
-class _Search:
+class _Maximiser:
     def __init__(self, program: Program, pairs: Array) -> None:
         self.program, self.sides = program, np.unique(pairs)
         self.points = Polyhedron(program.zeros, program.negatives)

@@ -11,7 +11,7 @@ from bilevel.solvers.branching.program import Program
 NEGLIGIBLE = 2e-9
 
 
-class Range(NamedTuple):
+class ColumnRange(NamedTuple):
     """Bounds on one column."""
 
     column: int
@@ -19,7 +19,7 @@ class Range(NamedTuple):
     upper: float
 
 
-def discrete_split(program: Program, z: Array, far: Array, tolerance: float) -> list[Range]:
+def discrete_split(program: Program, z: Array, far: Array, tolerance: float) -> list[ColumnRange]:
     """Split on the integer that `z` breaks most, or the pair that `far` does. The nearer part comes first."""
     whole, pairs = np.flatnonzero(program.integer), program.pairs
     below = np.floor(z[whole])
@@ -28,19 +28,19 @@ def discrete_split(program: Program, z: Array, far: Array, tolerance: float) -> 
         return []
     k = int(np.argmax(np.where(is_broken, distances.prod(axis=1), -1.0)))
     if (j := k - len(pairs)) < 0:
-        parts = [Range(column, 0.0, 0.0) for column in pairs[k]]
+        parts = [ColumnRange(column, 0.0, 0.0) for column in pairs[k]]
     else:
-        parts = [Range(whole[j], -np.inf, below[j]), Range(whole[j], below[j] + 1, np.inf)]
+        parts = [ColumnRange(whole[j], -np.inf, below[j]), ColumnRange(whole[j], below[j] + 1, np.inf)]
     return parts if distances[k, 0] <= distances[k, 1] else parts[::-1]
 
 
-def blind_split(program: Program, upper: Array) -> list[Range]:
+def blind_split(program: Program, upper: Array) -> list[ColumnRange]:
     """Split on the first pair that is still open, for a node that has no vertex to go by."""
     still_open = program.pairs[(upper[program.pairs] > 0).all(axis=1)]
-    return [Range(column, 0.0, 0.0) for column in still_open[:1].ravel()]
+    return [ColumnRange(column, 0.0, 0.0) for column in still_open[:1].ravel()]
 
 
-def spatial_split(program: Program, z: Array, ray: Array, lower: Array, upper: Array) -> list[Range]:
+def spatial_split(program: Program, z: Array, ray: Array, lower: Array, upper: Array) -> list[ColumnRange]:
     """Split the widest argument of the non-convex term that is most wrong at `z + ray`."""
     if not program.nonconvex:
         return []
@@ -53,5 +53,5 @@ def spatial_split(program: Program, z: Array, ray: Array, lower: Array, upper: A
     # Midway between the vertex and the centre of a finite range around it, so that both parts shrink.
     reach = 4 * max(1.0, abs(here))
     at = here / 2 + (max(low, here - reach) + min(high, here + reach)) / 4
-    parts = [Range(column, -np.inf, at), Range(column, at, np.inf)]
+    parts = [ColumnRange(column, -np.inf, at), ColumnRange(column, at, np.inf)]
     return parts if here <= at else parts[::-1]

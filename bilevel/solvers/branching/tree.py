@@ -2,7 +2,7 @@
 
 It branches on pairs, on integers, and on the arguments of terms that are not convex. Its relaxations are
 linear programs, in which tangents stand for convex terms (Quesada and Grossmann, 1992) and envelopes for
-the others. It has none of a large solver's presolving and cuts, so it shares no mistake with one.
+the others. It has none of a large solver's presolving and cuts, so it can serve as a check on one.
 """
 
 import heapq
@@ -21,7 +21,13 @@ from bilevel.solvers.branching.pieces import piece_at
 from bilevel.solvers.branching.polyhedron import Polyhedron
 from bilevel.solvers.branching.program import Program
 from bilevel.solvers.branching.runs import Claim, Stop
-from bilevel.solvers.branching.splits import NEGLIGIBLE, Range, blind_split, discrete_split, spatial_split
+from bilevel.solvers.branching.splits import (
+    NEGLIGIBLE,
+    ColumnRange,
+    blind_split,
+    discrete_split,
+    spatial_split,
+)
 
 #: The linear programs that test a solver's claim: a number, so many for each node of its proof, and the most.
 _CHALLENGE_SOLVES, _CHALLENGE_RATIO, _MAX_CHALLENGE = 2000, 5, 30_000
@@ -45,7 +51,7 @@ def unchecked_note(solver: str) -> str:
 @dataclass(order=True)
 class _Node:
     bound: float
-    ranges: tuple[Range, ...] = field(default=(), compare=False)
+    ranges: tuple[ColumnRange, ...] = field(default=(), compare=False)
 
 
 class Tree:
@@ -194,7 +200,7 @@ class Tree:
         rows = [*self._cuts, envelopes(self.program.nonconvex, lower, upper)]
         return Polyhedron(self.program.zeros, sp.vstack(rows, format="csr"))
 
-    def _tighten(self, lower: Array, upper: Array) -> tuple[Range, ...]:
+    def _tighten(self, lower: Array, upper: Array) -> tuple[ColumnRange, ...]:
         """Narrow, in place, the arguments of non-convex terms to the points that could beat the best."""
         program, cutoff, polyhedron = self.program, self.best.cutoff, self._enveloped(lower, upper)
         if cutoff < np.inf:
@@ -208,6 +214,6 @@ class Tree:
                     least = polyhedron.minimise(sign * np.eye(1, len(lower), column)[0], lower, upper)[0]
                     if least == np.inf:
                         lower[0] = np.inf
-                        return (Range(0, np.inf, 1.0),)
+                        return (ColumnRange(0, np.inf, 1.0),)
                     ends[column] = sign * max(sign * ends[column], least - _PADDING * (1 + abs(least)))
-        return tuple(Range(column, lower[column], upper[column]) for column in columns)
+        return tuple(ColumnRange(column, lower[column], upper[column]) for column in columns)

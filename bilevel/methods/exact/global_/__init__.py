@@ -13,7 +13,7 @@ from bilevel.modelling.reformulation.assembly import assemble
 
 
 @dataclass(frozen=True)
-class Options:
+class GlobalOptions:
     """`node_limit` stops the search after that many nodes. Unlike a time limit, it is reproducible."""
 
     node_limit: int | None = None
@@ -25,7 +25,7 @@ class Options:
             raise MethodError(f"node_limit is {self.node_limit!r}. Give a whole number above 0, or None.")
 
 
-def solve(form: Form, run: Run, options: Options) -> Proposal:
+def solve(form: Form, run: Run, options: GlobalOptions) -> Proposal:
     """Branch and bound, with each point polished and then checked by refit."""
     if is_widely_curved(form) and not (convex.obstacle(form) or convex.reservation(form)):
         # There is nothing to branch on, and SCIP's tangents would never close the gap.
@@ -38,7 +38,7 @@ METHOD = Method(
     summary="branch and bound on the KKT conditions, with checked bounds, and SCIP for hard cases; global",
     obstacle=obstacle,
     solve=solve,
-    options=Options,
+    options=GlobalOptions,
     reservation=reservation,
     takes_start=True,
 )
