@@ -48,5 +48,5 @@ if __name__ == "__main__":
     print(f"{'problem':<18} {'status':<9} {'value':<12} {'by formula':<12} {'bound':<8} CPU")
     for hours in (12, 24, 168):
         report(f"bidding, {hours} h", *bidding(hours))
-    for size in (10, 12):
+    for size in (8, 10, 11):
         report(f"{3 * size} pairs", conflicting(size))

@@ -22,8 +22,8 @@ from bilevel.solvers.branching.program import Program
 _MAX_SIZE, _MAX_PAIRS = 500, 120
 #: The same where it must also branch on products, and the most scalar variables of the leader's.
 _MAX_SPATIAL_SIZE, _MAX_SPATIAL_PAIRS, _MAX_SPATIAL_LEADERS = 100, 40, 12
-#: The most columns in each independent block of a larger problem.
-_MAX_BLOCK = 100
+#: The most pairs and integers in each independent block of a larger problem.
+_MAX_BLOCK = 30
 #: SCIP follows a curved term by its tangents. Past this many entries, it ends behind a local method.
 _MAX_CURVED = 60
 #: Nodes times coefficients, which SCIP gets without a time limit if "auto" began the search or if it may
@@ -72,7 +72,10 @@ def _has_small_blocks(form: Form) -> bool:
         program = assemble(form)
     except TooLargeError:
         return False
-    return not program.nonconvex and max(map(len, independent_blocks(program))) <= _MAX_BLOCK
+    blocks, choices = independent_blocks(program), program.integer.copy()
+    choices[program.pairs[:, 0]] = True
+    is_split = len(blocks) > 1 and not program.nonconvex
+    return is_split and max(choices[block].sum() for block in blocks) <= _MAX_BLOCK
 
 
 def _widest_term(follower: Follower) -> int:
