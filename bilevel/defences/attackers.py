@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
-from bilevel import solvers
-from bilevel.arrays import Array, Point
+from bilevel.arrays import Array
 from bilevel.defences.base import Defence
 from bilevel.errors import SolverError
-from bilevel.expressions.values import current_values
 from bilevel.followers.learners import Fit, TableModel
 from bilevel.problem import Problem
 
 #: More poison than this is copies of this many rows, so that the attacker's problem stays small.
 MOST_DISTINCT = 10
 
-#: How often an informed attacker recomputes the defender's statistics and attacks again.
+#: How often an informed attacker recomputes the defender's statistics and attacks again. With one round, the
+#: informed attacks of examples/benchmarks/defences.py reach up to 40% less loss.
 _ROUNDS = 5
 #: The relative change in the loss below which another round is not worth it.
 _SETTLED = 0.03
-#: The shares of the way back to the clean data that an informed attacker tries.
+#: The shares of the way back to the clean data that an informed attacker tries. They are its only means
+#: against a rule with no constraints; see test_a_users_defence_and_estimator_on_a_dataframe.
 _RETREATS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 _SEARCH: dict[str, Any] = {"method": "scp", "max_iterations": 60, "tolerance": 1e-4, "prove": False}
 
@@ -100,15 +100,12 @@ class Game:
             limits = defence.constraints(self.learner(*self._with(seen)), X, y, inserted=self.count)
             if limits is None:
                 return None
-            first = _nearest(first, limits)
             clean = clean.take(self.defended(defence, seen)[0][: len(clean.y)])
         join = cp.hstack if self.classes is None else np.concatenate
         model = self.learner(cp.vstack([clean.X, X[self._copies]]), join([clean.y, y[self._copies]]))
         attack = Problem(cp.Maximize(model.loss(*self.target)), [model, *(limits or ())])
-        # Beyond boxes and balls, exact steps find markedly stronger attacks than the default ones.
-        solver = "CLARABEL" if attack.normal_form().region.others else None
         try:
-            found = attack.solve(solver=solver, start=first, seed=self.seed, **_SEARCH).solution
+            found = attack.solve(start=first, seed=self.seed, **_SEARCH).solution
         except SolverError as error:
             warnings.warn(f"One of the attacker's searches is left out. {error}", stacklevel=2)
             return None
@@ -152,13 +149,6 @@ class Game:
     def _damage(self, defence: Defence | None, poison: Rows) -> float:
         model = self.defended(defence, poison)[1]
         return mean_loss(model, model.fit(), self.target)
-
-
-def _nearest(point: Point, limits: list[cp.Constraint]) -> Point:
-    """Move a start inside `limits`, if they can be met. A search from outside ends at a weaker attack."""
-    distance = sum(cp.sum_squares(variable - value) for variable, value in point.items())
-    projection = cp.Problem(cp.Minimize(distance), limits)
-    return current_values(point) if solvers.solve(projection).is_solved else point
 
 
 def mean_loss(model: TableModel, fit: Fit, rows: Rows) -> float:
