@@ -17,8 +17,10 @@ from bilevel.online.sgd import SGDClassifier
 #: A model is cold if its validation loss is above this share of a uniform guess's.
 _COLD = 0.5
 #: A slow learner that began cold is copied afresh when the fast one's loss falls below this share of its own.
+#: test_the_weight_falls_under_attack_and_recovers needs both rules.
 _BEHIND = 0.85
 #: A lull is this many batches without a renewal, and twice as many as came before the last one.
+#: See test_poison_in_a_rolling_window_does_not_renew_the_slow_learner.
 _LULL = 20
 #: Probabilities are raised to this, so that a row which both learners rule out has no say.
 _TINY = 1e-12

@@ -20,7 +20,7 @@ _LARGEST_MOVE, _UNEVEN, _ABSURD = 1e3, 1e2, 1e5
 _OVERFLOW = 1e12
 #: A window's least batches, rows, and rows outside its commonest class. Noise then moves κ by under 0.2.
 _BATCHES, _ROWS, _MINORITY = 25, 800, 20
-#: Below this κ (Cohen 1960), predictions are little better than chance.
+#: Below this |κ| (Cohen 1960), predictions are near chance. Far below chance, the labels have changed.
 _CHANCE = 0.2
 
 
@@ -68,7 +68,7 @@ class RecentBatches:
         # Both are at most the largest eigenvalue of E[x xᵀ]. A step overshoots if rate × Hessian > 2.
         curvature = max(squares.max(), means @ means)
         is_stable = rate * curvature * loss.curvature(0 * scores[:1], y[:1]).max() <= 2
-        if is_stable or excess <= 0 or accuracy - chance >= _CHANCE * (1 - chance):
+        if is_stable or excess <= 0 or abs(accuracy - chance) >= _CHANCE * (1 - chance):
             return None
         if self.follows_failure:
             symptom = f"the scores oscillate, and the accuracy on the last {rows} rows is {accuracy:.0%}"

@@ -6,7 +6,7 @@ from bilevel.arrays import Array
 
 #: How much a contradicted row counts towards a class's absence, against 1 for any other row. It is small
 #: so that a flood of poison is slow to open a class, and above 0 so that a stream whose labels all changed
-#: is learned.
+#: is learned. See test_a_flood_does_not_open_a_known_class and test_labels_that_all_changed_are_learned.
 _CONTRADICTED = 0.01
 
 

@@ -70,6 +70,15 @@ def test_a_rolling_window_follows_honest_change_and_stays_bounded():
     assert combined.score(TEST[0], 9 - TEST[1]) > 0.8
 
 
+def test_poison_in_a_rolling_window_does_not_renew_the_slow_learner():
+    y = np.arange(400) % 2
+    X = np.random.default_rng(0).normal(size=(400, 2)) + np.outer(y - 0.5, [2, 0])
+    combined = train(Combine(SGDClassifier()), (X, y), 200, classes=[0, 1])
+    attack = Attack(([[3.0, 3.0]], [0]), 0, 60, 0.3)
+    after = simulate(combined, bl.online.batches(X, y, steps=60), test=(X, y), attacks=attack).models["model"]
+    assert after.model.score(X, y) + 0.05 < combined.score(X, y) < after.slow.score(X, y) + 0.01
+
+
 NESTINGS = [
     lambda m: Reject(Combine(m, validation=VALIDATION)),
     lambda m: Combine(Reject(m), validation=VALIDATION),

@@ -82,6 +82,13 @@ def test_a_class_that_was_forgotten_is_learned_again():
     assert recall(train(guard), 9) > 0.75
 
 
+def test_labels_that_all_changed_are_learned():
+    y = np.arange(64) % 2
+    X = 20.0 * y[:, None] - 10
+    guard = Reject(train(SGDClassifier(), (X, y), 20, classes=[0, 1]))
+    assert train(guard, (X, 1 - y), classes=[0, 1]).score(X, 1 - y) == 1
+
+
 def test_a_flood_does_not_open_a_known_class():
     guard = Reject(warm())
     for X, y in stream(200):
