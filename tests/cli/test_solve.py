@@ -16,7 +16,7 @@ SCRIPT = str(Path(__file__).parents[2] / "problems" / "cancer_logistic.py")
 def test_prints_the_result_and_names_the_positive_class(capsys):
     assert main(["solve", SCRIPT]) == 0
     text = capsys.readouterr().out
-    assert "local" in text
+    assert "optimal" in text
     assert "malignant" in text
 
 
