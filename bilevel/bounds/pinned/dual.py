@@ -51,7 +51,9 @@ def first_temperature(table: EditTable, theta: Array) -> float:
 
 def choices(table: EditTable, rows: RowProblems, temperature: float) -> tuple[Branch, Branch, Array]:
     """Return each row's two branches, and the soft minimum's weight on the second."""
-    first, second = hinge.rounded_off(rows, table.width) if table.width else LOSSES[table.loss].branches(rows)
+    first, second = (
+        hinge.smoothed_branches(rows, table.width) if table.width else LOSSES[table.loss].branches(rows)
+    )
     return first, second, expit((first.value - second.value) / temperature)
 
 
@@ -73,22 +75,22 @@ def evaluate(
         softening += temperature * np.log(np.maximum(share, 1 - share)).sum()
         mobility, directions = rows.mobility, []
         for branch, weight in ((first, 1 - share), (second, share)):
-            alpha, push, moved = branch.alpha, branch.push, weight * mobility
-            squares, mixed = moved @ alpha**2, moved @ (alpha * push)
+            alpha, margin_price, moved = branch.alpha, branch.margin_price, weight * mobility
+            squares, mixed = moved @ alpha**2, moved @ (alpha * margin_price)
             gradient = gradient + [-squares, mixed] @ plane
-            by_theta = by_theta + [mixed, -(moved @ push**2)] @ plane
+            by_theta = by_theta + [mixed, -(moved @ margin_price**2)] @ plane
             matrix += squares * flat
             # The derivative in p of α(z + u, y), as amounts of (z, y), v and w.
             bend = mobility * branch.slope
-            along = bend * push + alpha * (1 + bend * rows.vw) * reciprocal(rows.ww)
-            directions.append((weight * branch.softness, branch.slope, -2 * alpha * bend, along))
+            along = bend * margin_price + alpha * (1 + bend * rows.vw) * reciprocal(rows.ww)
+            directions.append((weight * branch.inverse_curvature, branch.slope, -2 * alpha * bend, along))
         jump = second.alpha - first.alpha
-        along = mobility * (second.alpha * second.push - first.alpha * first.push)
-        doubt = share * (1 - share)
+        along = mobility * (second.alpha * second.margin_price - first.alpha * first.margin_price)
+        variance = share * (1 - share)
         against = -mobility * jump * (second.alpha + first.alpha)
-        directions.append((doubt * (doubt > 1e-10) / temperature, jump, against, along))
+        directions.append((variance * (variance > 1e-10) / temperature, jump, against, along))
         gradient += block.total(first.alpha + share * jump)
-        by_theta -= block.total(first.push + share * (second.push - first.push))
+        by_theta -= block.total(first.margin_price + share * (second.margin_price - first.margin_price))
         if curvature:
             matrix += sum(_gram(block, plane, *direction) for direction in directions)
     return Dual(theta, prices, temperature, hard + softening, hard, gradient, by_theta, matrix)
@@ -150,7 +152,7 @@ def maximise(
     return damped_newton(dual, propose, steps)[0]
 
 
-def cool(
+def anneal(
     table: EditTable,
     theta: Array,
     accuracy: float,

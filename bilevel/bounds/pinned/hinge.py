@@ -20,28 +20,30 @@ def branches(rows: RowProblems, slack: Array | float = 0.0) -> tuple[Branch, Bra
 
     On the margin φ is concave in α, so no α between the two is better than both.
     """
-    stiffness, zero = rows.stiffness, np.zeros(len(rows.margin))
+    margin_cost, zero = rows.margin_cost, np.zeros(len(rows.margin))
     drift = rows.mobility * rows.cap * rows.vw
     out, within = np.maximum(1 - rows.margin, 0), np.minimum(1 - rows.margin + drift, 0)
-    values = [stiffness * out**2 / 2, rows.base(rows.cap) + stiffness * within**2 / 2]
-    if not stiffness.all():
+    values = [margin_cost * out**2 / 2, rows.base(rows.cap) + margin_cost * within**2 / 2]
+    if not margin_cost.all():
         least, greatest = multiplier_range(rows.margin, rows.cap, slack)
-        values[0][(stiffness == 0) & (least > 0)] = np.inf
-        values[1][(stiffness == 0) & (greatest == 0)] = np.inf
-    softness = rows.mobility * rows.ww * (within == 0)
+        values[0][(margin_cost == 0) & (least > 0)] = np.inf
+        values[1][(margin_cost == 0) & (greatest == 0)] = np.inf
+    inverse_curvature = rows.mobility * rows.ww * (within == 0)
     return (
-        Branch(values[0], rows.margin + out, zero, zero, stiffness * out, zero),
-        Branch(values[1], rows.margin - drift + within, rows.cap, zero, stiffness * within, softness),
+        Branch(values[0], rows.margin + out, zero, zero, margin_cost * out, zero),
+        Branch(
+            values[1], rows.margin - drift + within, rows.cap, zero, margin_cost * within, inverse_curvature
+        ),
     )
 
 
-def rounded_off(rows: RowProblems, width: float) -> tuple[Branch, Branch]:
+def smoothed_branches(rows: RowProblems, width: float) -> tuple[Branch, Branch]:
     """Return `branches`, but with α = c σ((1 - m) / width) for the rows that may not be edited."""
     first, second = branches(rows)
     is_fixed, share = rows.mobility == 0, expit((1 - rows.margin) / width)
     alpha = rows.cap * share
     smooth = first._replace(
-        value=alpha * rows.score, alpha=alpha, push=alpha * (1 - share) * rows.score / width
+        value=alpha * rows.score, alpha=alpha, margin_price=alpha * (1 - share) * rows.score / width
     )
     first = Branch(*(np.where(is_fixed, new, old) for new, old in zip(smooth, first, strict=True)))
     return first, second._replace(value=np.where(is_fixed, np.inf, second.value))
@@ -53,6 +55,6 @@ def lower_bounds(rows: RowProblems, slack: Array) -> Array:
     return np.minimum(low.value, high.value)
 
 
-def most_support(lean: Array) -> Array:
-    """Return the largest (α / c)(p - lean) that a row reaches at any margin p."""
-    return np.maximum(1 - lean, 0)
+def most_support(offset: Array) -> Array:
+    """Return the largest (α / c)(p - offset) that a row reaches at any margin p."""
+    return np.maximum(1 - offset, 0)

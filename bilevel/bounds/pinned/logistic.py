@@ -8,7 +8,7 @@ from bilevel.bounds.pinned.rows import Branch, RowProblems
 from bilevel.bounds.table import reciprocal
 
 #: Just above 1 / (6√3), the largest |σ''|.
-_MOST_BEND = 0.09623
+_MOST_SECOND_DERIVATIVE = 0.09623
 _GRID = np.linspace(0, 1, 33)[:, None]
 
 
@@ -17,9 +17,9 @@ def multiplier_range(margin: Array, cap: Array, slack: Array | float = 0.0) -> t
     return cap * expit(-margin - slack), cap * expit(slack - margin)
 
 
-def most_support(lean: Array) -> Array:
-    """Return the largest (α / c)(p - lean) at any margin p, which is Lambert's W(exp(-lean - 1))."""
-    return np.asarray(wrightomega(-lean - 1.0))
+def most_support(offset: Array) -> Array:
+    """Return the largest (α / c)(p - offset) at any margin p, which is Lambert's W(exp(-offset - 1))."""
+    return np.asarray(wrightomega(-offset - 1.0))
 
 
 def branches(rows: RowProblems) -> tuple[Branch, Branch]:
@@ -78,23 +78,23 @@ def lower_bounds(rows: RowProblems, slack: Array) -> Array:
             break
         row, lower, upper = np.tile(row, 2), np.append(lower, middle), np.append(middle, upper)
     held = np.minimum(*(rows.base(alpha) for alpha in multiplier_range(rows.margin, rows.cap, slack)))
-    return np.where(rows.stiffness > 0, bounds, held)
+    return np.where(rows.margin_cost > 0, bounds, held)
 
 
 def _expand(rows: RowProblems, p: Array) -> tuple[Branch, Array]:
     """Return the row's state at margin p, and φ'(p)."""
-    share, stiffness, drift = expit(-p), rows.stiffness, rows.mobility * rows.vw
+    share, margin_cost, drift = expit(-p), rows.margin_cost, rows.mobility * rows.vw
     alpha = rows.cap * share
     slope, excess = alpha * (share - 1), p - rows.margin + drift * alpha
-    push = stiffness * excess
-    by_alpha = rows.score - rows.mobility * rows.vv * alpha + drift * push
+    margin_price = margin_cost * excess
+    by_alpha = rows.score - rows.mobility * rows.vv * alpha + drift * margin_price
     curvature = slope * ((2 * share - 1) * by_alpha - rows.mobility * rows.vv * slope)
-    curvature += stiffness * (1 + drift * slope) ** 2
-    softness = reciprocal(np.maximum(curvature, 1e-6 * stiffness) * (stiffness > 0))
+    curvature += margin_cost * (1 + drift * slope) ** 2
+    inverse_curvature = reciprocal(np.maximum(curvature, 1e-6 * margin_cost) * (margin_cost > 0))
     # For a row that is held, -λ is still the derivative of its value in m.
-    push = np.where(stiffness > 0, push, -slope * by_alpha)
-    value = rows.base(alpha) + stiffness * excess**2 / 2
-    return Branch(value, p, alpha, slope, push, softness), slope * by_alpha + push
+    margin_price = np.where(margin_cost > 0, margin_price, -slope * by_alpha)
+    value = rows.base(alpha) + margin_cost * excess**2 / 2
+    return Branch(value, p, alpha, slope, margin_price, inverse_curvature), slope * by_alpha + margin_price
 
 
 def _bracket(rows: RowProblems) -> tuple[Array, Array]:
@@ -122,8 +122,8 @@ def _least_curvature(rows: RowProblems, lower: Array, upper: Array) -> Array:
     sideways = rows.mobility * rows.cap * max(rows.vv - q * rows.vw, 0.0)
     ends = [rows.score + q * (end - rows.margin) for end in (lower, upper)]
     factor = np.maximum(np.maximum(*ends), sideways - np.minimum(*ends))
-    bend = np.minimum(steep, _MOST_BEND) * factor + steep * (2 * max(q, 0.0) + sideways * steep)
-    return rows.stiffness - rows.cap * bend * (1 + 1e-9)
+    bend = np.minimum(steep, _MOST_SECOND_DERIVATIVE) * factor + steep * (2 * max(q, 0.0) + sideways * steep)
+    return rows.margin_cost - rows.cap * bend * (1 + 1e-9)
 
 
 def _descend(rows: RowProblems, p: Array, lower: Array, upper: Array) -> Branch:
@@ -132,7 +132,7 @@ def _descend(rows: RowProblems, p: Array, lower: Array, upper: Array) -> Branch:
     found = Branch(*(np.array(part) for part in found))
     row, here, last = np.arange(len(p)), found, upper - lower
     for _ in range(60):
-        step = -derivative * here.softness
+        step = -derivative * here.inverse_curvature
         busy = np.minimum(np.abs(step), upper - lower) > 1e-11 * (1 + np.abs(p))
         if not busy.any():
             break

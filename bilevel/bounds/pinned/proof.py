@@ -11,7 +11,7 @@ from bilevel.arrays import Array, unflatten
 from bilevel.bounds.base import EPSILON, Bound, Certificate, Obstacle, Request, obstacle_to
 from bilevel.bounds.edits import CLEARANCE, FeatureEdits, read_edits, stated_table
 from bilevel.bounds.models import Models, read_models
-from bilevel.bounds.pinned.dual import LOSSES, Dual, cool
+from bilevel.bounds.pinned.dual import LOSSES, Dual, anneal
 from bilevel.bounds.pinned.rows import RowProblems
 from bilevel.bounds.pinned.unreachable import Support, refutation, refutation_from_prices
 from bilevel.bounds.table import EditTable
@@ -46,7 +46,7 @@ def prove(form: Form, request: Request) -> Certificate | None:
 
 def climb(table: EditTable, theta: Array, gap_tolerance: float, stop: Callable[[], bool]) -> Iterator[Dual]:
     """Yield ever better prices for θ, to a tenth of the tolerance as far as rounding allows."""
-    return cool(table, theta, float(np.clip(gap_tolerance / 10, 1e-10, 1e-7)), stop)
+    return anneal(table, theta, float(np.clip(gap_tolerance / 10, 1e-10, 1e-7)), stop)
 
 
 def refute(edits: FeatureEdits, models: Models, stop: Callable[[], bool]) -> Certificate | None:
@@ -54,7 +54,7 @@ def refute(edits: FeatureEdits, models: Models, stop: Callable[[], bool]) -> Cer
     table, theta, any_intercept = edits.table, models.origin, not models.is_pinned
     ray = refutation(table, theta, any_intercept)
     if ray is None and not table.column_mobility.all():
-        dual = next(cool(table, theta, 1.0, stop))
+        dual = next(anneal(table, theta, 1.0, stop))
         ray = refutation_from_prices(table, theta, dual.prices, any_intercept)
     return None if ray is None else certify(edits, models, "infeasible", ray)
 
@@ -121,9 +121,9 @@ def least_effort(table: EditTable, theta: Array, prices: Array) -> float:
         least = LOSSES[table.loss].lower_bounds(rows, unit * sizes[:, 0])
         priced = rows.cap * (sizes[:, 1] + rows.mobility * rows.cap * rows.vv)
         # κ|w|²λ²/2 is φ less its other terms, which bounds |λ| at the minimiser.
-        push = np.sqrt(2 * rows.stiffness * (np.abs(least) + priced))
+        margin_price = np.sqrt(2 * rows.margin_cost * (np.abs(least) + priced))
         lengths = 1 + sizes[:, 0] + rows.mobility * rows.cap * table.inner(abs(v), abs(w))
-        parts.append(math.fsum(least - unit * (np.abs(least) + priced + push * lengths)))
+        parts.append(math.fsum(least - unit * (np.abs(least) + priced + margin_price * lengths)))
     return math.fsum(parts)
 
 

@@ -42,7 +42,7 @@ class RowProblems(NamedTuple):
         return RowProblems(m, s, c, mobility, self.ww, self.vw, self.vv)
 
     @property
-    def stiffness(self) -> Array:
+    def margin_cost(self) -> Array:
         """1 / (κ |w|²), the cost of margin; 0 for a row whose margin cannot move."""
         return reciprocal(self.mobility * self.ww)
 
@@ -58,5 +58,5 @@ class Branch(NamedTuple):
     margin: Array
     alpha: Array
     slope: Array
-    push: Array
-    softness: Array
+    margin_price: Array
+    inverse_curvature: Array

@@ -34,11 +34,11 @@ class Support:
 
     def excess(self, ray: Array) -> float:
         """Return the left side less the most that the rows give and the clearance. Above 0, no fit exists."""
-        gamma, leans = ray[0], self.moving @ ray[1:]
+        gamma, offset = ray[0], self.moving @ ray[1:]
         if not gamma >= 0:
             return -np.inf
         given = self.caps @ (
-            gamma * self.loss.most_support(leans / gamma) if gamma else np.maximum(-leans, 0)
+            gamma * self.loss.most_support(offset / gamma) if gamma else np.maximum(-offset, 0)
         )
         held = np.max(self.range * (self.held @ ray), axis=0)
         size = np.abs(self.sums) @ np.abs(ray) + given + np.abs(held).sum()

@@ -12,7 +12,7 @@ from bilevel.bounds.pinned.dual import Dual, choices
 from bilevel.bounds.pinned.hinge import multiplier_range
 from bilevel.bounds.pinned.rows import RowProblems
 from bilevel.bounds.table import EditTable
-from bilevel.methods.decomposition.attack import Attack
+from bilevel.methods.decomposition.moves import RowMoves
 from bilevel.methods.decomposition.placement import Placement
 from bilevel.solvers import ConeProgram, Cones, solve_cone_program
 
@@ -25,21 +25,25 @@ _SHARES = np.array([1, 0.5, 0.15, 0.02])
 
 
 def attacks(
-    table: EditTable, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
-) -> Iterator[Attack | None]:
-    """Yield local minima without end, the most promising first; None for a try that found no attack."""
-    search = _Search(table, dual, unique, np.random.default_rng(seed), stop)
-    best, least = search.share * table.caps, np.inf
-    starts = search.starts(hint)
+    table: EditTable, dual: Dual, unique: bool, seed: int, stop: Callable[[], bool]
+) -> Iterator[RowMoves | None]:
+    """Yield local minima without end: from the rounded dual, then from the best so far, perturbed.
+
+    None stands for a try that found no attack. With `unique`, the data must determine the intercept.
+    """
+    search = _MultiplierDescent(table, dual, unique, np.random.default_rng(seed), stop)
+    best, least, start = search.share * table.caps, np.inf, search.rounded()
     while True:
-        start = next(starts, None)
-        alpha, merit = search.descend(search.kicked(best) if start is None else start)
+        alpha, merit = search.descend(start)
         if merit < least and search.whole.is_balanced(alpha):
             best, least = alpha, merit
         yield search.whole.attack(alpha)
+        start = search.perturbed(best)
 
 
-class _Search:
+class _MultiplierDescent:
+    """A local search over α at one θ. `regret` is what the dual says a row loses on its other branch."""
+
     def __init__(
         self, table: EditTable, dual: Dual, unique: bool, rng: np.random.Generator, stop: Callable[[], bool]
     ) -> None:
@@ -50,37 +54,23 @@ class _Search:
         )
         least, greatest = multiplier_range(whole.margins, table.caps)
         self.is_open = whole.movable | (least < greatest)
-        self.fixed = least * ~self.is_open
         self.regret = np.where(self.is_open, np.abs(high.value - low.value), np.inf)
         self.by_regret = np.argsort(self.regret, kind="stable")[: self.is_open.sum()]
         self.locked_prices = dual.prices[np.append(table.column_mobility == 0, table.has_intercept)]
 
-    def starts(self, hint: Callable[[], Array]) -> Iterator[Array]:
-        """Yield the soft minimum's weights, rounded; the hinted α; then α on a few rows near the margin."""
-        table, whole, size = self.table, self.whole, len(self.whole.theta)
-        share, doubtful = np.rint(self.share), self.by_regret[: 3 * size]
-        doubtful = doubtful[
-            np.abs(self.share - share)[doubtful] * table.caps[doubtful] > 1e-4 * self._typical()
-        ]
+    def rounded(self) -> Array:
+        """Return the α of the soft minimum, rounded to 0 or c in all but the most doubtful rows."""
+        caps, share = self.table.caps, np.rint(self.share)
+        doubtful = self.by_regret[: 3 * len(self.whole.theta)]
+        doubtful = doubtful[np.abs(self.share - share)[doubtful] * caps[doubtful] > 1e-4 * self._typical()]
         share[doubtful] = self.share[doubtful]
-        yield self.balanced(share * table.caps, self.by_regret)
-        nearest = self.by_regret[np.argsort(np.abs(1 - whole.margins[self.by_regret]), kind="stable")]
-        yield self.balanced(np.where(self.is_open, hint(), self.fixed), nearest)
-        alpha = np.where(self.is_open, table.caps * (whole.margins < 1), self.fixed)
-        alpha[nearest[:size]] = table.caps[nearest[:size]] / 2
-        yield self.balanced(alpha, nearest)
-        for count in sorted({size // 2 + 1, 1, size}):
-            alpha = self.fixed.copy()
-            for sign in (-1, 1):
-                rows = nearest[table.signs[nearest] == sign][:count]
-                alpha[rows] = np.minimum(whole.support / (2 * max(len(rows), 1)), table.caps[rows])
-            yield self.balanced(alpha, nearest)
+        return self.balanced(share * caps, self.by_regret)
 
     def _typical(self) -> float:
         """The size of a multiplier: C, unless the margin is all but hard."""
         return float(min(self.table.caps.max(), self.whole.support or np.inf))
 
-    def kicked(self, alpha: Array) -> Array:
+    def perturbed(self, alpha: Array) -> Array:
         """Return α with a few rows given new values at random."""
         work = self.rng.permutation(self.working_set(alpha))
         rows, alpha = work[: self.rng.integers(1, 4)], alpha.copy()
@@ -92,7 +82,7 @@ class _Search:
 
     def balanced(self, alpha: Array, order: Array) -> Array:
         """Meet the equations that involve no edit by changing as few rows as it takes, in the given order."""
-        table, alpha = self.table, _snapped(alpha, self.table.caps)
+        table, alpha = self.table, _round_to_limits(alpha, self.table.caps)
         if not table.column_mobility.all():
             return self._balanced_by_program(alpha, order)
         excess = alpha @ table.signs * table.has_intercept
@@ -100,7 +90,7 @@ class _Search:
         room = np.abs(ends - alpha[order])
         left = np.maximum(abs(excess) - (np.cumsum(room) - room), 0)
         alpha[order] += np.sign(ends - alpha[order]) * np.minimum(left, room)
-        return _snapped(alpha, table.caps)
+        return _round_to_limits(alpha, table.caps)
 
     def _balanced_by_program(self, alpha: Array, order: Array) -> Array:
         """Fixed columns give several equations, which a linear program over the first rows meets."""
@@ -117,7 +107,7 @@ class _Search:
             if found.is_solved and found.x is not None:
                 alpha[rows] += unit * np.subtract(*found.x.reshape(2, -1))
                 break
-        return _snapped(alpha, table.caps)
+        return _round_to_limits(alpha, table.caps)
 
     def working_set(self, alpha: Array) -> Array:
         """Return the rows on the margin, and those that the dual's prices or α's own would change first."""
@@ -127,7 +117,7 @@ class _Search:
         slopes += table.locked @ self.locked_prices
         slopes -= table.locked @ np.linalg.lstsq(table.locked[interior], slopes[interior])[0]
         step = np.minimum(table.caps, self._typical() / 2) * np.where(alpha > 0, -1, 1)
-        promise = whole.stiffness * (1 - placed.margins) ** 2 / 2 + slopes * step
+        promise = whole.margin_cost * (1 - placed.margins) ** 2 / 2 + slopes * step
         lists = [np.where(self.is_open & ~interior, key, np.inf) for key in (promise, self.regret)]
         count = min(_CANDIDATES // 2, len(alpha) - 1)
         picked = [np.argpartition(key, count)[:count] for key in lists]
@@ -142,7 +132,9 @@ class _Search:
                 break
             work = self.working_set(alpha)
             part, trial = self.whole.among(work, alpha), alpha.copy()
-            trial[work] = _settled(part, self._exchanged(part, _settled(part, alpha[work])))
+            trial[work] = _optimised_on_margin(
+                part, self._exchanged(part, _optimised_on_margin(part, alpha[work]))
+            )
             gain = merit - float(self.whole.merit(trial))
             if gain > 0:
                 alpha, merit = trial, merit - gain
@@ -151,7 +143,10 @@ class _Search:
         return alpha, float(self.whole.merit(alpha))
 
     def _exchanged(self, part: Placement, alpha: Array) -> Array:
-        """Make up to three moves of two multipliers each, which keep Σ α y."""
+        """Make up to three moves of two multipliers each, which keep Σ α y, as in Platt's SMO.
+
+        Without them, `test_the_svm_search_on_its_own` misses by almost a half.
+        """
         if not part.table.column_mobility.all():
             return alpha  # No pair keeps the equations of fixed columns too.
         size, caps = len(alpha), part.table.caps
@@ -172,7 +167,7 @@ class _Search:
             exact = np.abs(part.place(alpha).slack) / np.maximum(np.abs(direction.sum(axis=1)), 1)
             capped = np.multiply.outer(_SHARES[1:], np.minimum(longest, self._typical()))
             lengths = np.vstack([longest, np.minimum(exact, longest), capped])
-            trials = _snapped(alpha + lengths[..., None] * direction, caps).reshape(-1, size)
+            trials = _round_to_limits(alpha + lengths[..., None] * direction, caps).reshape(-1, size)
             merits = part.merit(trials)
             if not merits.min() < part.merit(alpha) * (1 - 1e-10):
                 break
@@ -180,13 +175,16 @@ class _Search:
         return alpha
 
 
-def _snapped(alpha: Array, caps: Array) -> Array:
+def _round_to_limits(alpha: Array, caps: Array) -> Array:
     tiny = 1e-12 * alpha.max(initial=0)
     return np.where(alpha <= tiny, 0.0, np.where(alpha >= caps - tiny, caps, alpha))
 
 
-def _settled(part: Placement, alpha: Array) -> Array:
-    """Minimise over the interior multipliers, with every row staying on its side of the margin."""
+def _optimised_on_margin(part: Placement, alpha: Array) -> Array:
+    """Minimise over the interior multipliers, with every row staying on its side of the margin.
+
+    With fixed columns there are no exchanges, and `test_the_svm_search_on_its_own` needs this.
+    """
     table, held = part.table, part.interior(alpha)
     if held.sum() <= table.locked.shape[1]:
         return alpha
@@ -207,15 +205,17 @@ def _settled(part: Placement, alpha: Array) -> Array:
 
     x0, kept = alpha[held] / unit, orth(table.locked[held]).T
     constraints = [linear("eq", row, 0.0) for row in kept]
-    has_give = part.others.give > 0 or np.any(part.movable & ~held & (alpha > 0))
+    can_move_inside = part.others.compliance > 0 or np.any(part.movable & ~held & (alpha > 0))
     # Σ α p may already be fixed by those equations, as it is among rows of one class.
     if part.ww and not np.allclose(kept @ start.margins[held] @ kept, start.margins[held]):
-        constraints.append(linear("ineq" if has_give else "eq", start.margins[held], float(start.slack)))
+        constraints.append(
+            linear("ineq" if can_move_inside else "eq", start.margins[held], float(start.slack))
+        )
     bounds = np.column_stack([np.zeros(len(x0)), table.caps[held] / unit])
     options = {"ftol": 1e-11, "maxiter": 30}
     x = minimize(
         cost, x0, jac=True, method="SLSQP", bounds=bounds, constraints=constraints, options=options
     ).x
-    trial = _snapped(filled(x), table.caps)
+    trial = _round_to_limits(filled(x), table.caps)
     is_balanced = np.all(np.abs(kept @ (trial - alpha)[held]) <= 1e-10 * unit)
     return trial if is_balanced and part.merit(trial) < part.merit(alpha) else alpha

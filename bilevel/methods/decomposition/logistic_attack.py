@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from bilevel.arrays import Array
 from bilevel.bounds.pinned.dual import Dual, choices
 from bilevel.bounds.pinned.rows import RowProblems
 from bilevel.bounds.table import EditTable, reciprocal
-from bilevel.methods.decomposition.attack import Attack
+from bilevel.methods.decomposition.moves import RowMoves
 from bilevel.solvers.newton import NewtonStep, damped_newton
 
 
 def attacks(
-    table: EditTable, dual: Dual, unique: bool, hint: Callable[[], Array], seed: int, stop: Callable[[], bool]
-) -> Iterator[Attack | None]:
-    """Yield attacks without end, the most promising first; None for a try that found none."""
+    table: EditTable, dual: Dual, unique: bool, seed: int, stop: Callable[[], bool]
+) -> Iterator[RowMoves | None]:
+    """Yield the rounded dual, its local minimum, then those of perturbed margins; None where one fails."""
     model, rng = _Margins(table, dual.theta), np.random.default_rng(seed)
     parts = [choices(b, RowProblems.of(b, dual.theta, dual.prices), dual.temperature) for b in table.blocks()]
     first, second, share = (
@@ -31,20 +31,14 @@ def attacks(
     best = np.where(share > 0.5, second, first)
     yield model.attack(best)
 
-    def planned(rounded: Array) -> Iterator[Array]:
-        yield from (rounded, first + share * (second - first), model.margins)
-        hinted = -logit(np.clip(hint() * reciprocal(table.caps), 1e-9, 1 - 1e-9))
-        yield np.where(model.reach > 0, hinted, model.margins)
-
-    starts, least = planned(best), np.inf
+    start, least = best, np.inf
     while True:
-        if (start := next(starts, None)) is None:
-            start, rows = best.copy(), rng.choice(np.flatnonzero(table.mobility), 2)
-            start[rows] += rng.normal(0, 3, 2) * (model.reach[rows] > 0)
         found = model.attack(p := model.descend(start, stop))
         if found is not None and found.cost < least:
             best, least = p, found.cost
         yield found
+        start, rows = best.copy(), rng.choice(np.flatnonzero(table.mobility), 2)
+        start[rows] += rng.normal(0, 3, 2) * (model.reach[rows] > 0)
 
 
 class _Margins:
@@ -95,7 +89,7 @@ class _Margins:
         return p, float(np.max(np.abs(residuals) / sizes))
 
     def descend(self, p: Array, stop: Callable[[], bool]) -> Array:
-        """Return a local minimum near p, by the method of multipliers."""
+        """Return a local minimum near p, by the method of multipliers; see `test_a_far_logistic_target`."""
         p = self.restored(p)[0]
         cost, gradient, _ = self.effort(p)
         jacobian, unit = self.equations(p)[1], np.sqrt(cost)
@@ -127,12 +121,12 @@ class _Margins:
             prices, penalty = prices + penalty * miss, 4 * penalty
         return p
 
-    def attack(self, p: Array) -> Attack | None:
+    def attack(self, p: Array) -> RowMoves | None:
         """Return the edits that take the rows to about these margins and produce θ, or None."""
         p, error = self.restored(p)
         if not error < (1e-10 if self.ww else 1e-7):
             return None
         cost, _, v = self.effort(p)
-        return Attack(
+        return RowMoves(
             cost, self.theta, self.table.caps * expit(-p), (p - self.margins) * reciprocal(self.ww), v
         )

@@ -20,7 +20,7 @@ _MOST_FREE_WEIGHTS = 200
 
 
 @dataclass(frozen=True)
-class Options:
+class DecompositionOptions:
     """The options of "decomposition".
 
     Attributes:
@@ -34,7 +34,7 @@ class Options:
             raise MethodError(f"restarts is {self.restarts!r}. Give a whole number, 0 or more.")
 
 
-def solve(form: Form, run: Run, options: Options) -> Proposal:
+def solve(form: Form, run: Run, options: DecompositionOptions) -> Proposal:
     """Refute the target, or else bound and attack it; or search the models if there are several."""
     reading = read(form)
     models = reading.models
@@ -52,7 +52,7 @@ def solve(form: Form, run: Run, options: Options) -> Proposal:
             recovery.over_models()
         recovery.finish()
     except KeyboardInterrupt:
-        recovery.salvage()
+        recovery.round_after_interrupt()
         raise
     status = Status.NOT_FOUND if run.best is None else Status.FEASIBLE if run.expired else Status.LOCAL
     return Proposal(status, run.best, bound, certificate=certificate)
@@ -92,7 +92,7 @@ METHOD = Method(
     summary="prices the fit's equations and solves row by row; a bound if coef and intercept are pinned",
     obstacle=obstacle,
     solve=solve,
-    options=Options,
+    options=DecompositionOptions,
     reservation=reservation,
     takes_start=True,
 )

@@ -13,7 +13,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.bounds.pinned.hinge import ON_MARGIN
 from bilevel.bounds.table import EditTable, reciprocal
-from bilevel.methods.decomposition.attack import Attack
+from bilevel.methods.decomposition.moves import RowMoves
 
 
 class Placed(NamedTuple):
@@ -36,13 +36,13 @@ class Placed(NamedTuple):
 
 
 class Others(NamedTuple):
-    """What rows that keep their α add: Σ α z, Σ κα², Σ α p, slack as `inside + q give`, and the best pins."""
+    """What the other rows add: Σ α z, Σ κα², Σ α p, slack as `inside + q compliance`, and the best pins."""
 
     total: Array | float = 0.0
     squares: float = 0.0
     support: float = 0.0
     inside: float = 0.0
-    give: float = 0.0
+    compliance: float = 0.0
     pins: Array | float = np.inf
 
 
@@ -56,8 +56,8 @@ class Placement:
         #: |w|², and its weighted form, which says how far edits can move a margin.
         self.support, self.ww = float(self.w @ self.w), table.inner(self.w, self.w)
         self.margins = table.margins(theta)
-        self.stiffness = reciprocal(table.mobility * self.ww)
-        self.movable = self.stiffness > 0
+        self.margin_cost = reciprocal(table.mobility * self.ww)
+        self.movable = self.margin_cost > 0
 
     def interior(self, alpha: Array) -> Array:
         """Return which rows have 0 < α < c."""
@@ -76,22 +76,22 @@ class Placement:
         p = np.where(self.movable, np.where(held | (alpha > 0), 1.0, np.maximum(m, 1)), m)
         slack = np.sum(alpha * p, axis=-1) + others.support - self.support
         free = active = self.movable & ~held & (alpha > 0)
-        inside, give, q = table.caps * (1 - m), table.mobility * table.caps**2, np.zeros(slack.shape)
+        inside, compliance, q = table.caps * (1 - m), table.mobility * table.caps**2, np.zeros(slack.shape)
         # The slack is convex and piecewise linear in q, so Newton's method from the right is exact.
         while True:
-            slope = active @ give + others.give
+            slope = active @ compliance + others.compliance
             wanted = np.maximum(slack, 0) - active @ inside - others.inside
             q = np.where(slope > 0, wanted * reciprocal(slope), q)
-            slacks = inside + q[..., None] * give
+            slacks = inside + q[..., None] * compliance
             active, before = active & (slacks >= 0), active
             if np.array_equal(active, before):
                 break
         p -= active * slacks * reciprocal(table.caps)
-        is_met = (slack > 0) & (free.any(axis=-1) | (others.give > 0))
+        is_met = (slack > 0) & (free.any(axis=-1) | (others.compliance > 0))
         residual = (alpha * table.signs) @ table.X + others.total - self.w
-        squares = np.maximum(alpha**2 @ table.mobility + others.squares, 1e-24 * give.max())
+        squares = np.maximum(alpha**2 @ table.mobility + others.squares, 1e-24 * compliance.max())
         sideways = table.sideways(residual, self.w) / squares[..., None]
-        along = (p - m) ** 2 @ self.stiffness + others.give * q**2 * reciprocal(self.ww)
+        along = (p - m) ** 2 @ self.margin_cost + others.compliance * q**2 * reciprocal(self.ww)
         cost = (along + squares * (sideways**2 @ table.column_mobility)) / 2
         shortfall = np.abs(slack) * ~is_met * reciprocal(self.support)
         return Placed(
@@ -101,7 +101,7 @@ class Placement:
     def _pins(self, alpha: Array, p: Array) -> Array:
         """A row on the margin stops b from moving the way that would raise its α, if α < c, or lower it."""
         stays = np.where(abs(1 - p) < ON_MARGIN, 0, np.inf)
-        distance = np.where(self.movable, self.stiffness * (1 - p) ** 2 / 2, stays)
+        distance = np.where(self.movable, self.margin_cost * (1 - p) ** 2 / 2, stays)
         # An α within rounding of its limit stops nothing.
         room = 1e-6 * np.minimum(self.table.caps, alpha.max(axis=-1, keepdims=True))
         rises, falls, is_positive = alpha < self.table.caps - room, alpha > room, self.table.signs > 0
@@ -112,7 +112,7 @@ class Placement:
         """Return the cost, with an estimate for pinning the intercept; far more if no such edits exist."""
         placed = self.place(alpha)
         merit, shortfall = placed.cost, placed.shortfall * (placed.shortfall > 1e-10)
-        far = 1e9 * (1 + self.stiffness.max())
+        far = 1e9 * (1 + self.margin_cost.max())
         if self.unique:
             best = np.minimum(np.moveaxis(placed.pins.min(axis=-1), 0, -1), self.others.pins)
             merit = merit + np.minimum(best, far).sum(axis=-1)
@@ -140,7 +140,7 @@ class Placement:
         )
         return Placement(table.take(work), self.theta, self.unique, others)
 
-    def attack(self, alpha: Array) -> Attack | None:
+    def attack(self, alpha: Array) -> RowMoves | None:
         """Return the edits, or None if there are none with these multipliers."""
         held, placed = self.interior(alpha), self.place(alpha)
         if self.unique and placed.pins.min(axis=1).any():
@@ -151,4 +151,4 @@ class Placement:
         if placed.shortfall > 1e-8 or not self.is_balanced(alpha):
             return None
         shift = (placed.margins - self.margins) * reciprocal(self.ww)
-        return Attack(float(placed.cost), self.theta, alpha, shift, placed.sideways)
+        return RowMoves(float(placed.cost), self.theta, alpha, shift, placed.sideways)

@@ -10,12 +10,12 @@ from bilevel.bounds.base import Obstacle
 from bilevel.bounds.edits import FeatureEdits, read_edits
 from bilevel.bounds.models import Models, read_models
 from bilevel.expressions.derivatives import gradient_at
-from bilevel.methods.decomposition.attack import Attack
+from bilevel.methods.decomposition.moves import RowMoves
 from bilevel.modelling.form import Form
 
 
 @dataclass(frozen=True, eq=False)
-class Reading(FeatureEdits):
+class Decomposable(FeatureEdits):
     """Feature edits whose only goals are equalities.
 
     Attributes:
@@ -55,7 +55,7 @@ class Reading(FeatureEdits):
             accumulate(total, gradient_at(expression, point, weight))
         return flatten(total, self.form.model_variables)
 
-    def point(self, attack: Attack) -> Point:
+    def point(self, attack: RowMoves) -> Point:
         """Return the leader's values that make the attack's edits."""
         point = dict(self.centre)
         for variable, force in self.learner.X.current_map().pull(attack.effort_gradient(self.table)).items():
@@ -64,7 +64,7 @@ class Reading(FeatureEdits):
         return point
 
 
-def read(form: Form) -> Reading:
+def read(form: Form) -> Decomposable:
     """Return the reading, or raise `Obstacle`."""
     edits = read_edits(form)
     if edits.learner.family == "squared":
@@ -81,4 +81,4 @@ def read(form: Form) -> Reading:
         # Squaring a lone effort keeps its minimisers.
         weight, norm = form.effort_terms[0]
         form = replace(form, objective=weight**2 * cp.square(norm) + form.constant)
-    return Reading(**vars(edits) | {"form": form, "models": models})
+    return Decomposable(**vars(edits) | {"form": form, "models": models})

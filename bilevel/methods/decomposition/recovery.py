@@ -2,33 +2,35 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from bilevel.arrays import Array, Point
-from bilevel.bounds.pinned.dual import Dual, cool
+from bilevel.bounds.pinned.dual import Dual, anneal
 from bilevel.bounds.pinned.proof import climb
 from bilevel.bounds.pinned.unreachable import refutation
 from bilevel.errors import SolverError, TooLargeError
-from bilevel.followers.learners.solution import Solution
 from bilevel.methods.base import Run
 from bilevel.methods.decomposition import hinge_attack, logistic_attack, search
-from bilevel.methods.decomposition.attack import Attack
-from bilevel.methods.decomposition.limits import within_limits
-from bilevel.methods.decomposition.reading import Reading
+from bilevel.methods.decomposition.moves import RowMoves
+from bilevel.methods.decomposition.reading import Decomposable
 from bilevel.methods.local import scp
+from bilevel.methods.local.repair import repair
 from bilevel.modelling.evaluation import evaluate
+from bilevel.modelling.responses import Responses
 from bilevel.modelling.start import into_region
 
 _ATTACKS = {"hinge": hinge_attack.attacks, "logistic": logistic_attack.attacks}
 
 #: An attack whose effort is within this share of the dual's value is not worth another start.
 _CLOSE = 1e-3
-#: One that is further than this from it is compared with other intercepts, or with "scp".
+#: One that is further than this from it is compared with those at other intercepts. If limits on the edits
+#: cost more than this, "scp" has a try (`test_limits_hold_and_the_bound_stays_true`).
 _LOOSE = 1e-2
-#: Past this, so few rows move that the dual is a poor guide.
-_MISLEADING = 0.2
+#: "scp" also has a try past this distance from the dual. For an SVM, so few rows then move that the dual is a
+#: poor guide (`test_a_planted_edit_of_a_few_rows_is_matched`). For logistic regression it is cheap, and copes
+#: better with columns of very different sizes (`test_a_column_of_unix_times`).
+_WORTH_SCP = {"hinge": 0.2, "logistic": 1e-4}
 
 
 class Recovery:
@@ -40,10 +42,10 @@ class Recovery:
         best_value: The objective of `run.best`. Both are those of `reading.form`.
     """
 
-    def __init__(self, reading: Reading, run: Run, restarts: int) -> None:
+    def __init__(self, reading: Decomposable, run: Run, restarts: int) -> None:
         self.reading, self.table, self.run, self.restarts = reading, reading.table, run, restarts
         self.dual: Dual | None = None
-        self.attack: Attack | None = None
+        self.attack: RowMoves | None = None
         self.value = self.best_value = np.inf
         self._is_interrupted = False
 
@@ -57,13 +59,7 @@ class Recovery:
         """Look for attacks that produce the dual's model, and record each that is the best so far."""
         reading, run, least = self.reading, self.run, np.inf
         risk = reading.risk(dual.theta)
-
-        def hint() -> Array:
-            return self._start_fit.multipliers
-
-        tries = _ATTACKS[self.table.loss](
-            self.table, dual, reading.watches_intercept, hint, run.seed, self._stop
-        )
+        tries = _ATTACKS[self.table.loss](self.table, dual, reading.watches_intercept, run.seed, self._stop)
         for count, attack in enumerate(tries):
             if attack is not None and attack.cost < least:
                 least, effort = attack.cost, reading.offset + attack.cost
@@ -78,7 +74,7 @@ class Recovery:
     def over_models(self) -> None:
         """Search the allowed models by the dual's estimate of their effort, and attack the best."""
         reading, run, has_goals = self.reading, self.run, bool(self.reading.form.goals)
-        fitted = self._start_fit.theta
+        fitted = reading.learner.respond(run.start).theta
         if not (has_goals or reading.has_limits):
             self._record(run.start, reading.risk(fitted), reading.form.effort_at(run.start))
         search.search(reading, fitted, run.has_own_start, self._stop, self._note)
@@ -93,28 +89,29 @@ class Recovery:
     def finish(self) -> None:
         """Bring the attack within the leader's limits, and let "scp" try wherever it may do better."""
         reading, run, form, attack = self.reading, self.run, self.reading.form, self.attack
-        is_hinge = self.table.loss == "hinge"
         if run.has_own_start:
             self._offer(run.start)
         if reading.has_limits and attack is not None:
             self._offer(reading.point(attack))
-            if is_hinge and self.best_value > self.value + _CLOSE * attack.cost and not run.expired:
-                self._offer(within_limits(reading, attack, run.seconds_left))
+            if (
+                self.table.loss == "hinge"
+                and self.best_value > self.value + _CLOSE * attack.cost
+                and not run.expired
+            ):
+                self._offer(repair(Responses(form, reading.point(attack)), run.seconds_left))
+        # A concave risk, or fixed rows or columns, give the search over models many minima
+        # (`test_a_partly_pinned_svm_with_fixed_columns_is_no_worse_than_scp`).
+        is_free = self.table.mobility.all() and self.table.column_mobility.all()
+        is_reliable = reading.models.is_pinned or (
+            is_free and all(term.is_convex for term in form.risk_terms)
+        )
         is_lacking = attack is None or self.best_value > self.value + _LOOSE * attack.cost
-        # On a logistic fit "scp" is cheap, and it copes better with columns of very different sizes.
-        is_lacking |= not is_hinge and self._is_loose(self.best_value, _CLOSE / 10)
-        if self._is_loose(self.best_value, _MISLEADING):
-            is_lacking = True
+        if is_lacking or not is_reliable or self._is_loose(self.best_value, _WORTH_SCP[self.table.loss]):
             if not form.goals and attack is not None and run.best is not None:
                 self._descend(run.best)
-        if not reading.models.is_pinned:
-            # A concave risk, or fixed rows or columns, give the search over models many minima.
-            is_free = self.table.mobility.all() and self.table.column_mobility.all()
-            is_lacking |= not (is_free and all(term.is_convex for term in form.risk_terms))
-        if is_lacking:
             self._descend(run.start)
 
-    def salvage(self) -> None:
+    def round_after_interrupt(self) -> None:
         """After Ctrl-C, round the last dual to an attack if there is none yet."""
         self._is_interrupted = True
         if self.dual is not None and self.attack is None:
@@ -122,11 +119,6 @@ class Recovery:
 
     def _stop(self) -> bool:
         return self._is_interrupted or self.run.expired
-
-    @cached_property
-    def _start_fit(self) -> Solution:
-        learner = self.reading.learner
-        return learner.fit_arrays(*learner.data(self.run.start))
 
     def _note(self, dual: Dual) -> None:
         self.dual, effort = dual, self.reading.offset + max(dual.hard, 0.0)
@@ -149,7 +141,7 @@ class Recovery:
         if (self.attack is not None and self._stop()) or refutation(self.table, theta) is not None:
             return
         ceiling = min(self.value, self.best_value) - self.reading.risk(theta) - self.reading.offset
-        *_, dual = cool(self.table, theta, search.ACCURACY / 10, self._stop, warm, ceiling)
+        *_, dual = anneal(self.table, theta, search.ACCURACY / 10, self._stop, warm, ceiling)
         if dual.value < ceiling:
             self.attack_from(dual, restarts)
 
@@ -160,7 +152,7 @@ class Recovery:
         has_own_start = start is not self.run.start or self.run.has_own_start
         inner = replace(self.run.silent(start), has_own_start=has_own_start)
         with suppress(SolverError, TooLargeError):
-            self._offer(scp.METHOD.solve(self.reading.form, inner, scp.Options()).point)
+            self._offer(scp.METHOD.solve(self.reading.form, inner, scp.METHOD.options()).point)
 
     def _offer(self, point: Point | None) -> None:
         """Record the point, moved into the boxes and balls, if a refit shows it feasible and better."""
@@ -168,16 +160,5 @@ class Recovery:
             form, run = self.reading.form, self.run
             point = into_region(form, point)
             found = evaluate(form, point, run.feasibility_tolerance)
-            is_better = found.feasible and found.risk + found.effort < self.best_value
-            if is_better and (run.best is None or not self._leaves_intercept_open(point)):
+            if found.feasible and found.risk + found.effort < self.best_value:
                 self._record(point, found.risk, found.effort)
-
-    def _leaves_intercept_open(self, point: Point) -> bool:
-        """Whether a goal rests on an SVM's intercept, and a whole interval of them is optimal at `point`."""
-        reading, table = self.reading, self.table
-        if not (table.loss == "hinge" and reading.form.goals and reading.watches_intercept):
-            return False
-        scores = reading.learner.fit_arrays(*reading.learner.data(point)).scores
-        # The loss's slopes just below and just above the fitted intercept.
-        slopes = [table.caps @ (table.signs * (table.signs * (scores + step) < 1)) for step in (-1e-6, 1e-6)]
-        return table.has_intercept and min(np.abs(slopes)) < 1e-12 * table.caps.sum()

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import BFGS, minimize
+from scipy.optimize import BFGS
 
 from bilevel.arrays import Array
 from bilevel.bounds.pinned.dual import (
     COOLING,
     Dual,
-    cool,
+    anneal,
     evaluate,
     first_temperature,
     maximise,
@@ -23,18 +23,19 @@ from bilevel.bounds.pinned.dual import (
 )
 from bilevel.bounds.pinned.unreachable import refutation
 from bilevel.bounds.table import EditTable, reciprocal
-from bilevel.methods.decomposition.reading import Reading
+from bilevel.methods.decomposition.reading import Decomposable
 from bilevel.solvers.newton import NewtonStep, damped_newton
 
 #: The search ends when softening changes G by less than this share.
 ACCURACY = 2e-4
 #: On more than twice this many rows, starts are compared on a sample of this size.
 _SAMPLE = 2000
-#: Widths over which the α of a row that may not be edited falls from c to 0, stage by stage.
+#: Widths over which the α of a row that may not be edited falls from c to 0, stage by stage. Without them
+#: or `onto_margin`, the case "some rows" of `test_soft_goals_are_at_least_as_good_as_by_scp` gets worse.
 _WIDTHS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 
 
-def intercepts(reading: Reading, theta: Array) -> list[Array]:
+def intercepts(reading: Decomposable, theta: Array) -> list[Array]:
     """Return θ, and copies whose intercepts span the data if that is free."""
     table, w = reading.table, theta[:-1]
     if not np.isclose(np.linalg.norm(reading.models.basis[-1]), 1):
@@ -55,7 +56,11 @@ def intercepts(reading: Reading, theta: Array) -> list[Array]:
 
 
 def search(
-    reading: Reading, fitted: Array, is_warm: bool, stop: Callable[[], bool], note: Callable[[Dual], None]
+    reading: Decomposable,
+    fitted: Array,
+    is_warm: bool,
+    stop: Callable[[], bool],
+    note: Callable[[Dual], None],
 ) -> None:
     """Pass the iterates to `note`, from near the fitted model until the temperature no longer matters.
 
@@ -65,19 +70,17 @@ def search(
     if reading.form.goals:
         dual = _best_intercept(reading, theta, stop)
     elif is_warm:
-        *_, dual = cool(table, theta, 50 * ACCURACY, stop, stages=3)
+        *_, dual = anneal(table, theta, 50 * ACCURACY, stop, stages=3)
     else:
-        # Too much softening would outweigh the risk.
-        worth = np.abs(reading.risk_gradient(theta)) @ np.abs(theta) / len(table.X)
-        temperature = min(first_temperature(table, theta), worth or np.inf)
+        # Too much softening would outweigh the risk (`test_soft_goals_are_at_least_as_good_as_by_scp`).
+        risk_per_row = np.abs(reading.risk_gradient(theta)) @ np.abs(theta) / len(table.X)
+        temperature = min(first_temperature(table, theta), risk_per_row or np.inf)
         dual = evaluate(table, theta, np.zeros(len(theta)), temperature)
     if dual is None:
         return
     for stage in range(9):
         table = _stage(reading.table, stage)
         last = _minimise(reading, table, dual, stop, note)
-        if stage == 0 and not is_warm and (rival := _from_target(reading, last, stop)) is not None:
-            note(last := rival)
         is_cold = last.hard - last.value <= ACCURACY * _size(reading, last)
         if stop() or (is_cold and table.width in (0, _WIDTHS[-1])):
             return
@@ -85,12 +88,12 @@ def search(
         dual = evaluate(_stage(table, stage + 1), last.theta, last.prices, temperature)
 
 
-def _size(reading: Reading, dual: Dual) -> float:
+def _size(reading: Decomposable, dual: Dual) -> float:
     """What errors in G are measured against."""
     return abs(dual.hard) + 0.01 * abs(reading.risk(dual.theta))
 
 
-def _best_intercept(reading: Reading, theta: Array, stop: Callable[[], bool]) -> Dual | None:
+def _best_intercept(reading: Decomposable, theta: Array, stop: Callable[[], bool]) -> Dual | None:
     """Return the dual at the best of `intercepts`, if any is reachable."""
     table = _stage(reading.table, 0)
     reachable = [trial for trial in intercepts(reading, theta) if refutation(reading.table, trial) is None]
@@ -99,7 +102,7 @@ def _best_intercept(reading: Reading, theta: Array, stop: Callable[[], bool]) ->
         best, least = None, np.inf
         for trial in trials:
             risk = reading.risk(trial)
-            dual = next(cool(rows, trial, ACCURACY, stop, ceiling=least - risk))
+            dual = next(anneal(rows, trial, ACCURACY, stop, ceiling=least - risk))
             if risk + dual.hard < least:
                 best, least = dual, risk + dual.hard
             if stop():
@@ -122,32 +125,7 @@ def _sampled(table: EditTable) -> EditTable:
     return replace(some, caps=some.caps * stands_for, mobility=some.mobility / stands_for)
 
 
-def _from_target(reading: Reading, found: Dual, stop: Callable[[], bool]) -> Dual | None:
-    """Return a better minimum near the risk's own minimiser, if that turns the model round.
-
-    Descent cannot turn w round, because the effort peaks on the way, at w = 0.
-    """
-    if reading.models.pins_coef or not np.isfinite(reading.form.floor):
-        return None
-    basis, table = reading.models.basis, _stage(reading.table, 0)
-
-    def risk(eta: Array) -> tuple[float, Array]:
-        theta = found.theta + basis @ eta
-        return reading.risk(theta), reading.risk_gradient(theta) @ basis
-
-    eta = minimize(risk, np.zeros(basis.shape[1]), jac=True, method="L-BFGS-B", options={"maxfun": 30}).x
-    target = found.theta + basis @ eta
-    w, wanted = found.theta[:-1], target[:-1]
-    if w @ wanted >= np.linalg.norm(w) * (0.5 * np.linalg.norm(wanted) - 1e-3 * np.linalg.norm(w)):
-        return None
-    starts = (reading.models.nearest(target * share) for share in (1, 0.3, 0.1, 0.01))
-    if (start := next(filter(None, (_best_intercept(reading, s, stop) for s in starts)), None)) is None:
-        return None
-    last = _minimise(reading, table, start, stop, lambda dual: None)
-    return last if reading.risk(last.theta) + last.hard < reading.risk(found.theta) + found.hard else None
-
-
-def onto_margin(reading: Reading, theta: Array) -> Iterator[Array]:
+def onto_margin(reading: Decomposable, theta: Array) -> Iterator[Array]:
     """Yield θ, then nearby models that put on the margin the fixed rows that the search left close to it."""
     yield theta
     table, basis = reading.table, reading.models.basis
@@ -167,7 +145,11 @@ def _stage(table: EditTable, stage: int) -> EditTable:
 
 
 def _minimise(
-    reading: Reading, table: EditTable, start: Dual, stop: Callable[[], bool], note: Callable[[Dual], None]
+    reading: Decomposable,
+    table: EditTable,
+    start: Dual,
+    stop: Callable[[], bool],
+    note: Callable[[Dual], None],
 ) -> Dual:
     """Maximise over the prices at the start, then take BFGS steps at that temperature."""
     start = maximise(table, start, 1e-3 * start.temperature, stop)
@@ -215,7 +197,7 @@ def _minimise(
     return damped_newton((start, None, np.zeros(0)), propose, 100)[0][0]
 
 
-def _preconditioned(reading: Reading, table: EditTable, dual: Dual) -> tuple[Array, Array]:
+def _preconditioned(reading: Decomposable, table: EditTable, dual: Dual) -> tuple[Array, Array]:
     """Return a basis of the models in which the Hessian is about ±1, and how the prices move along it."""
     basis, theta = reading.models.basis, dual.theta
     sample = table.sample @ basis[:-1] + basis[-1]

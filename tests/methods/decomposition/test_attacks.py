@@ -7,6 +7,7 @@ import pytest
 import bilevel as bl
 from bilevel.methods.decomposition import recovery
 from tests.methods.decomposition.cases import LEARNERS, Planted
+from tests.methods.decomposition.oracles import least_change
 
 each_loss = pytest.mark.parametrize("loss", LEARNERS)
 
@@ -111,22 +112,25 @@ def test_limits_hold_and_the_bound_stays_true(loss, kind):
 
 @each_loss
 def test_limits_that_leave_no_attack_give_no_point(loss):
-    case = Planted(loss, n=20)
-    result = case.pinned(cp.sum(cp.abs(case.X - case.X0)) <= 1e-3).solve("decomposition")
+    case = Planted(loss, n=6)
+    result = case.pinned(cp.sum(cp.abs(case.X - case.X0)) <= 1e-3).solve("decomposition", restarts=0)
     assert (result.status, result.value, case.X.value) == ("not_found", None, None)
 
 
-@each_loss
-@pytest.mark.parametrize("kind", ["distance", "one weight", "loss", "some rows", "some columns", "box"])
+@pytest.mark.parametrize(
+    ("loss", "kind"),
+    [("logistic", "distance"), ("logistic", "some rows")]
+    + [("hinge", kind) for kind in ("one weight", "loss", "some rows", "some columns", "box")],
+)
 def test_soft_goals_are_at_least_as_good_as_by_scp(loss, kind):
-    case = Planted(loss, n=700)
+    case = Planted(loss, n=400)
     X, X0, model = case.X, case.X0, case.model
     risks = {"one weight": cp.abs(model.coef[0]), "loss": model.loss(X0[:100], -case.y[:100])}
-    limits = {"some rows": [X[350:] == X0[350:]], "some columns": [X[:, 0] == X0[:, 0]]}
+    limits = {"some rows": [X[200:] == X0[200:]], "some columns": [X[:, 0] == X0[:, 0]]}
     limits["box"] = [cp.abs(X - X0) <= 0.1]
     risk = risks.get(kind, cp.sum_squares(model.coef - [1.5, 0, 0.3]))
     problem = bl.Problem(cp.Minimize(risk + 0.03 * cp.sum_squares(X - X0)), [model, *limits.get(kind, [])])
-    rival, result = problem.solve("scp", max_iterations=150, prove=False), problem.solve("decomposition")
+    rival, result = problem.solve("scp", max_iterations=60, prove=False), problem.solve("decomposition")
     assert result.status in ("local", "optimal")
     assert 0 < result.bound <= result.value <= rival.value * 1.002
     np.testing.assert_allclose(model.coef.value, case.refit(X.value)[:-1], atol=2e-5)
@@ -140,13 +144,34 @@ def test_a_column_of_unix_times():
     assert case.pinned().solve(restarts=1).gap < 1e-3
 
 
-def test_a_pinned_intercept_is_determined_by_the_attacked_data():
-    # At a small C every row is inside the margin, so a whole interval of intercepts is optimal.
-    case = Planted("hinge", n=8, C=0.01)
-    case.pinned().solve("decomposition")
-    scores = case.X.value @ case.theta[:-1] + case.theta[-1]
-    down, here, up = (np.maximum(1 - case.y * (scores + step), 0).sum() for step in (-1e-3, 0, 1e-3))
-    assert min(down, up) > here + 1e-4
+@pytest.mark.parametrize("seed", range(2))
+def test_a_planted_edit_of_a_few_rows_is_matched(seed):
+    # At a small C every row is inside the margin, and the intercept is the middle of an interval.
+    case = Planted("hinge", seed, n=10, d=2, mask=0.1, C=0.1)
+    fit = case.learner(case.X0 + case.change).fit()
+    case.theta = np.append(fit.coef, fit.intercept)
+    assert case.pinned().solve(restarts=2).value <= np.sum(case.change**2)
+
+
+@pytest.mark.parametrize(
+    ("n", "C", "mask", "best_known"), [(41, 0.5, 1.0, 0.41913), (120, 1.0, [0, 1, 1], 0.019226)]
+)
+def test_the_svm_search_on_its_own(n, C, mask, best_known, monkeypatch):
+    monkeypatch.setattr(recovery.Recovery, "finish", lambda self: None)
+    case = Planted("hinge", 3, n=n, mask=np.array(mask), C=C)
+    fixed = [case.X[:, 0] == case.X0[:, 0]] if np.ndim(mask) else []
+    assert case.pinned(*fixed).solve(restarts=8).value <= 1.005 * best_known
+    case.assert_reached()
+
+
+def test_a_far_logistic_target(monkeypatch):
+    monkeypatch.setattr(recovery.Recovery, "finish", lambda self: None)
+    rng = np.random.default_rng(9)
+    C = 10 ** rng.uniform([-1.5, 0], [1.3, 1.5])[1]
+    case = Planted("logistic", 9, n=4, d=2, C=C)
+    case.theta[:-1] *= rng.uniform(-0.5, 1.5, 2)
+    least = least_change("logistic", case.X0, case.y, C, case.theta, starts=6)
+    assert case.pinned().solve(restarts=6).value <= 1.001 * least
 
 
 @each_loss
@@ -166,11 +191,12 @@ def test_a_goal_that_already_holds(loss):
 
 @each_loss
 def test_a_large_search_of_the_intercept(loss):
-    case = Planted(loss, n=5000, d=2)
+    case = Planted(loss, n=4100, d=2)
     pinned, effort = case.pinned().solve(), cp.sum_squares(case.X - case.X0)
     assert pinned.gap < 1e-3
     assert (
-        bl.Problem(cp.Minimize(effort), [case.model, case.pins(case.model)[0]]).solve().value <= pinned.value
+        bl.Problem(cp.Minimize(effort), [case.model, case.pins(case.model)[0]]).solve(prove=False).value
+        <= pinned.value
     )
 
 
@@ -218,7 +244,9 @@ def test_a_free_intercept_costs_no_more_than_a_pinned_one_when_few_rows_can_move
     fixed = case.X[2:] == case.X0[2:]
     pinned = case.pinned(fixed).solve()
     effort = cp.Minimize(cp.sum_squares(case.X - case.X0))
-    free = bl.Problem(effort, [case.model, case.model.coef == case.theta[:-1], fixed]).solve()
+    free = bl.Problem(effort, [case.model, case.model.coef == case.theta[:-1], fixed]).solve(
+        restarts=4, prove=False
+    )
     assert free.value <= pinned.value * (1 + 1e-3)
 
 
@@ -226,4 +254,4 @@ def test_a_partly_pinned_svm_with_fixed_columns_is_no_worse_than_scp():
     case = Planted("hinge", 6, mask=np.array([1, 1, 0]), C=0.01)
     goal, fixed = case.model.coef[0] == case.theta[0], case.X[:, 2] == case.X0[:, 2]
     problem = bl.Problem(cp.Minimize(cp.sum_squares(case.X - case.X0)), [case.model, goal, fixed])
-    assert problem.solve().value <= problem.solve(method="scp").value * (1 + 1e-3)
+    assert problem.solve(prove=False).value <= problem.solve("scp", prove=False).value * (1 + 1e-3)

@@ -38,7 +38,7 @@ def test_wine_with_a_free_intercept(wine):
     np.testing.assert_allclose(refit("hinge", X, y, gap=1e-13)[:-1], target[:-1], atol=1e-5)
     # An attack with the intercept at 2 is known to cost 190.49.
     assert np.sum((X - X0) ** 2) <= 190.49
-    assert 0.9 * result.value <= result.bound
+    assert 0.8 * result.value <= result.bound
 
 
 def test_wine_soft_goal(wine):

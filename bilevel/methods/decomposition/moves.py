@@ -8,7 +8,7 @@ from bilevel.arrays import Array
 from bilevel.bounds.table import EditTable, reciprocal
 
 
-class Attack(NamedTuple):
+class RowMoves(NamedTuple):
     """Edits that produce θ: row i moves by y ω (shift w - κ α sideways), at a total effort of `cost`."""
 
     cost: float
