@@ -12,7 +12,7 @@ from scipy.special import expit
 import bilevel as bl
 from bilevel.bounds.free import parabolas
 from bilevel.bounds.table import EditTable
-from tests.bounds.cases import LEARNERS, PlantedEdit, altered
+from tests.bounds.cases import LEARNERS, PlantedEdit, altered, tampered
 from tests.bounds.sweep import verdict
 from tests.cases import classification, logistic_refit, regression
 
@@ -64,7 +64,7 @@ def test_the_readme_attack_is_optimal():
 
 
 def test_mei_and_zhus_spambase_attack_is_optimal(data_dir):
-    result = runpy.run_path(PROBLEMS / "spambase_logistic.py")["problem"]().solve(tolerance=2e-8)
+    result = runpy.run_path(PROBLEMS / "spambase_logistic.py")["problem"]().solve()
     assert result.status == "optimal"
     assert bl.check_bound(result.certificate, *bl.datasets.spambase()) == pytest.approx(0.0146762, abs=1e-7)
 
@@ -120,3 +120,14 @@ def test_a_goal_beyond_the_budget_is_infeasible(learner):
     assert bl.check_bound(altered(result.certificate, budget=100.0), X0, y) < np.inf
     with pytest.raises(bl.InputError, match="damaged"):
         bl.check_bound(altered(result.certificate, multipliers_rows=np.zeros((1, 2, 7))), X0, y)
+
+
+def test_a_thorough_proof_confines_the_weights_and_proves_more():
+    (X0, y), X = classification(60, 1), cp.Variable((60, 1))
+    model = bl.LogisticRegression(X, y)
+    problem = bl.Problem(cp.Minimize(cp.sum_squares(X - X0)), [model, model.coef[0] <= 0])
+    plain, result = problem.solve(), problem.solve(prove="thorough")
+    assert 1.05 * plain.bound < result.bound
+    assert bl.check_bound(result.certificate, X0, y) == pytest.approx(result.bound)
+    for each in tampered(result.certificate, np.random.default_rng(0), 10):
+        assert bl.check_bound(each, X0, y) <= result.value

@@ -72,11 +72,11 @@ class Barrier:
         mu[goals.is_risk] /= mu[goals.is_risk].sum()
         return self.at(earlier.multipliers._replace(mu=mu), earlier.alpha, weight) or self.start()
 
-    def centre(self, iterate: Iterate, weight: float, stop: Callable[[], bool]) -> Iterate:
+    def centre(self, iterate: Iterate, weight: float, stop: Callable[[Iterate], bool]) -> Iterate:
         """Return about the maximum of the value plus `weight` times the barriers."""
 
         def propose(here: Iterate) -> NewtonStep[Iterate] | None:
-            if stop():
+            if stop(here):
                 return None
             room = here.multipliers.price - self.price
             try:
@@ -145,7 +145,7 @@ class Barrier:
         table, (price, v, tau, mu, (pi, curvature), *_) = self.lagrangian.table, multipliers
         effort_weight, room = self.lagrangian.effort_weight(multipliers), tau * table.caps - pi
         positive = np.append(mu, price - self.price) if self.budget < np.inf else mu
-        if not min(pi.min(), room.min(), positive.min(), effort_weight - price / 2) > 0:
+        if not min(pi.min(), room.min(), positive.min(), effort_weight) > 0:
             return None
         if table.loss == "logistic":
             curvature = tau / table.caps * least_logistic_curvature(pi / (tau * table.caps))

@@ -1,6 +1,6 @@
 """The risk and the goals as quadratics in the model: exact where they are quadratic, else tangent planes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -39,16 +39,10 @@ class Quadratics(NamedTuple):
         bends = self.hessians @ delta
         return self.values + (self.slopes + bends / 2) @ delta, self.slopes + bends
 
-    def plus(self, value: float, slope: Array, hessian: Array, is_risk: bool = False) -> "Quadratics":
-        """Return these functions and one more."""
-        pairs = zip(self[2:], (value, slope, hessian, is_risk), strict=True)
-        return Quadratics(self.origin, self.basis, *(np.concatenate([old, [new]]) for old, new in pairs))
-
-    @classmethod
-    def none(cls, origin: Array, basis: Array) -> "Quadratics":
-        """Return an empty list."""
-        size = len(origin)
-        return cls(origin, basis, *(np.zeros((0, *[size] * k)) for k in range(3)), np.zeros(0, dtype=bool))
+    def plus(self, values: Any, slopes: Any, hessians: Any, is_risk: bool = False) -> "Quadratics":
+        """Return these functions and then some more."""
+        pairs = zip(self[2:], (values, slopes, hessians, np.full(len(values), is_risk)), strict=True)
+        return Quadratics(self.origin, self.basis, *map(np.concatenate, pairs))
 
 
 def require_readable_risk(form: Form) -> None:
@@ -62,7 +56,8 @@ class Outline:
 
     def __init__(self, form: Form, models: Models, near: Array) -> None:
         self.variables, origin = form.model_variables, models.nearest(near)
-        self.quadratics = Quadratics.none(origin, models.basis)
+        empty = (np.zeros((0, *origin.shape * order)) for order in range(3))
+        self.quadratics = Quadratics(origin, models.basis, *empty, np.zeros(0, dtype=bool))
         terms = [term.scaled() for term in form.risk_terms]
         self._risk = sum(terms, cp.Constant(0.0))
         self._risk_hessian = self._hessian(sum(filter(_is_quadratic, terms), cp.Constant(0.0)), 1.0)
@@ -114,7 +109,7 @@ class Outline:
         # A goal that the equalities settle could be broken by their rounding alone.
         is_settled = not hessian.any() and np.linalg.norm(slope @ known.basis) <= 1e-9 * np.linalg.norm(slope)
         if np.isfinite(value) and not is_full and (is_risk or not is_settled):
-            self.quadratics = known.plus(value, slope + hessian @ step, hessian, is_risk)
+            self.quadratics = known.plus([value], [slope + hessian @ step], [hessian], is_risk)
 
     def _gradient(self, node: cp.Expression, pick: Array | float, theta: Array) -> Array:
         return flatten(gradient_at(node, unflatten(theta, self.variables), pick), self.variables)

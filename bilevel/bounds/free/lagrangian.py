@@ -39,7 +39,8 @@ class Multipliers(NamedTuple):
         v, tau: (v, v_b) and τ.
         mu: The weights of `Lagrangian.goals`.
         rows: Two numbers for each row, shape (2, n); see `parabolas`.
-        gamma, reach: For least squares only; see `squares`.
+        gamma: For least squares only; see `squares`.
+        reach: The bound is claimed for the attacks with at most this effort; see `squares` and `slabs`.
     """
 
     price: float
@@ -97,19 +98,16 @@ class Lagrangian:
         self.intercept_per_effort = 0.0
         if table.loss in _MOST_SUPPORT:
             self.most_support, self.most_intercept, self.intercept_per_effort = _limits_of_any_fit(table)
-            self.goals, theta = Quadratics.none(goals.origin, goals.basis), goals.origin
-            for part, most in (
-                (self._is_weight, self.most_support),
-                (1 - self._is_weight, self.most_intercept),
-            ):
-                self.goals = self.goals.plus(theta**2 @ part - most, 2 * theta * part, np.diag(2 * part))
-            self.goals = Quadratics(
-                *goals[:2], *map(np.concatenate, zip(self.goals[2:], goals[2:], strict=True))
-            )
+            theta, parts = goals.origin, np.array([self._is_weight, 1 - self._is_weight])
+            values = parts @ theta**2 - [self.most_support, self.most_intercept]
+            limits = values, 2 * parts * theta, 2 * parts[:, None] * np.eye(len(theta)), [False, False]
+            self.goals = Quadratics(*goals[:2], *map(np.concatenate, zip(limits, goals[2:], strict=True)))
 
     def effort_weight(self, multipliers: Multipliers) -> float:
-        """Return λ: the price, less the part that pays for the limit on the intercept."""
-        return float(multipliers.price - self.intercept_per_effort * np.sum(multipliers.mu[1:2]))
+        """Return λ: the price, less the part that pays for the limit on the intercept, rounded down."""
+        return float(
+            (1 - 4 * EPSILON) * multipliers.price - self.intercept_per_effort * np.sum(multipliers.mu[1:2])
+        )
 
     def padded(self, *vectors: Array) -> list[Array]:
         """Return ω, then each vector, all with d + 1 entries of which the last is 0."""
@@ -167,7 +165,7 @@ class Lagrangian:
         mu[self.goals.is_risk] /= mu[self.goals.is_risk].sum()
         v[-1] *= self.table.has_intercept
         multipliers = multipliers._replace(mu=mu, v=v)
-        if not (multipliers.tau > 0 and self.effort_weight(multipliers) > multipliers.price / 2 > 0):
+        if not (multipliers.tau > 0 and self.effort_weight(multipliers) > 0 and self.goals.is_risk.any()):
             return -np.inf
         rows = PARABOLAS[self.table.loss](self.table, multipliers.tau, *multipliers.rows)
         if not np.isfinite(rows.pi @ rows.pi):

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bilevel.arrays import Array
 from bilevel.bounds.base import Certificate
 from bilevel.bounds.edits import CLEARANCE, stated_table
 from bilevel.bounds.free.goals import Quadratics
 from bilevel.bounds.free.lagrangian import Lagrangian, Multipliers
+from bilevel.bounds.free.slabs import Slabs
 from bilevel.bounds.free.squares import SquaresLagrangian
 from bilevel.bounds.table import EditTable
 
@@ -32,21 +34,47 @@ def lagrangian_of(table: EditTable, goals: Quadratics) -> Lagrangian:
     return (SquaresLagrangian if table.loss == "squared" else Lagrangian)(table, goals)
 
 
-def certify(stated: Mapping[str, Any], goals: Quadratics, lines: Sequence[Line], sense: int) -> Certificate:
-    """Return the certificate of some lines, whose weights μ all have the same length."""
-    columns = zip(Multipliers._fields, zip(*(line.multipliers for line in lines), strict=True), strict=True)
+def certify(
+    stated: Mapping[str, Any],
+    goals: Quadratics,
+    lines: Sequence[Line],
+    sense: int,
+    axes: Array | None = None,
+    steps: Sequence[tuple[int, Multipliers]] = (),
+) -> Certificate:
+    """Return the certificate of some lines, after the `steps` that narrow the `Slabs` on these axes.
+
+    All the weights μ have the same length.
+    """
+    sets = [*(each for _, each in steps), *(line.multipliers for line in lines)]
+    columns = zip(Multipliers._fields, zip(*sets, strict=True), strict=True)
     data = {**stated, **goals._asdict(), **{f"multipliers_{name}": np.array(part) for name, part in columns}}
-    bound = lowest_point(stated, lines)[0]
-    return Certificate(NAME, "multipliers that make the Lagrangian convex", bound, sense, data)
+    data |= {"axes": axes, "sides": np.array([side for side, _ in steps], dtype=int)}
+    return Certificate(
+        NAME, "multipliers that make the Lagrangian convex", lowest_point(stated, lines)[0], sense, data
+    )
 
 
 def check(certificate: Certificate, X: Any, y: Any) -> float:
     """Return the lower bound on the minimised objective."""
-    data = certificate.data
+    data, table = certificate.data, stated_table(certificate, X, y)
     goals = Quadratics(*(data[name] for name in Quadratics._fields))
-    lagrangian = lagrangian_of(stated_table(certificate, X, y), goals)
     sets = map(Multipliers, *(data[f"multipliers_{name}"] for name in Multipliers._fields))
-    return lowest_point(data, [Line(each, lagrangian.bound(each)) for each in sets])[0]
+    if data["axes"] is None:
+        lagrangian = lagrangian_of(table, goals)
+        return lowest_point(data, [Line(each, lagrangian.bound(each)) for each in sets])[0]
+    slabs = Slabs.around_any_fit(table, goals, data["axes"])
+    for side, each in zip(data["sides"], sets, strict=False):
+        slabs = slabs.narrowed(side, each)
+    return lowest_point(data, [line_within(slabs, each) for each in sets])[0]
+
+
+def line_within(slabs: Slabs, multipliers: Multipliers) -> Line:
+    """Return the line that the multipliers prove inside the box. In an empty box, any line holds."""
+    height = (
+        np.inf if slabs.widths.min() < 0 and multipliers.price > 0 else slabs.lagrangian().bound(multipliers)
+    )
+    return Line(multipliers._replace(reach=slabs.reach), height)
 
 
 def lowest_point(stated: Mapping[str, Any], lines: Sequence[Line]) -> tuple[float, float]:

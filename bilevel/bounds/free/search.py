@@ -14,8 +14,9 @@ from bilevel.bounds.free import proof
 from bilevel.bounds.free.adjoint import Adjoint, find_adjoint, logistic_multipliers, squares_multipliers
 from bilevel.bounds.free.barrier import Barrier
 from bilevel.bounds.free.goals import Outline, require_readable_risk
-from bilevel.bounds.free.lagrangian import Multipliers
-from bilevel.bounds.free.proof import Line, lagrangian_of, lowest_point
+from bilevel.bounds.free.lagrangian import Lagrangian, Multipliers
+from bilevel.bounds.free.proof import Line, lagrangian_of, line_within, lowest_point
+from bilevel.bounds.free.tightening import Tightening
 from bilevel.bounds.models import Models, read_models
 from bilevel.modelling.form import Form
 
@@ -27,6 +28,10 @@ _MOST_WORK = 5e7
 _SHARE_OF_GAP = 0.05, 0.002
 #: By default and if thorough: how many more prices are tried for a Frobenius norm beside a risk.
 _PRICES = 4, 24
+#: Past this n d (d + 30)², not even a thorough proof confines the weights: it would take many minutes.
+_MOST_THOROUGH_WORK = 1e9
+#: The most sweeps over the sides of the box.
+_SWEEPS = 12
 
 
 def read(form: Form) -> tuple[FeatureEdits, Models]:
@@ -79,22 +84,27 @@ class MultiplierSearch:
         """Search until the gap is closed, the time is up, or nothing is left to try."""
         (n, d), loss = self.edits.table.X.shape, self.edits.table.loss
         has_floor = self.stated["least_risk"] != -np.inf or self.edits.budget < np.inf
-        if not (self.price or self.budget < np.inf) or (self._is_curved and not has_floor):
+        is_limited = (self.price or self.budget < np.inf) and (has_floor or not self._is_curved)
+        if not (is_limited and self.outline.quadratics.is_risk.any()):
             return None
-        goes_on = self.request.thorough or n * (d + 30) ** 2 <= _MOST_WORK
+        work = n * (d + 30) ** 2
+        goes_on = self.request.thorough or work <= _MOST_WORK
         if loss == "squared":
             self._add_for_squares(self.price, goes_on)
         elif loss == "logistic" and self._adjoint is not None:
             self._keep_best(logistic_multipliers(self.lagrangian, self._adjoint, self.effort), self.price)
         if goes_on and loss != "squared" and not self._is_done and not self._touches(self.lines, self.price):
-            self._add_by_barrier(self.price, self.budget)
+            self._keep_best(self._by_barrier(self.price, self.budget), self.price)
         for _ in range(_PRICES[self.request.thorough] if goes_on and self._is_curved else 0):
             if self._is_done or not self.lines:
                 break
             if loss == "squared":
                 self._add_for_squares(self._next_price(), goes_on)
             else:
-                self._add_by_barrier(self._next_price(), np.inf)
+                self._keep_best(self._by_barrier(price := self._next_price(), np.inf), price)
+        may_tighten = self.request.thorough and loss != "squared" and work * d <= _MOST_THOROUGH_WORK
+        if may_tighten and not (self._is_done or self._is_curved) and self._reach < np.inf:
+            return self._by_tightening(self._certificate())
         return self._certificate()
 
     @property
@@ -144,55 +154,79 @@ class MultiplierSearch:
     def _merit(self, line: Line) -> float:
         """The line's height, or what it proves beyond its reach if that is less."""
         price, reach = line.multipliers.price, line.multipliers.reach
-        if reach >= self.edits.budget:
+        if reach >= self._reach:
             return line.height
-        beyond = self.edits.price * reach**self.edits.power if self._is_curved else price * reach
-        slack = self.request.value - self.edits.offset - self._target(price) if self._is_curved else 0.0
-        return min(line.height, (self.stated["least_risk"] or 0.0) + beyond - slack)
+        if self._is_curved or not self.edits.price:
+            return -np.inf
+        return min(line.height, (self.stated["least_risk"] or 0.0) + price * reach)
+
+    @property
+    def _reach(self) -> float:
+        """An attack with more effort than this is no better than the incumbent."""
+        edits, least_risk = self.edits, self.stated["least_risk"] or 0.0
+        spare = max(self.request.value - edits.offset - least_risk, 0.0) if edits.price else np.inf
+        return float(min(edits.budget, spare ** (1 / edits.power)))
 
     def _add_for_squares(self, price: float, goes_on: bool) -> None:
         if (adjoint := self._adjoint) is None:
             return
-        edits, least_risk = self.edits, self.stated["least_risk"] or 0.0
-        # An attack with more effort than this is no better than the incumbent.
-        spare = max(self.request.value - edits.offset - least_risk, 0.0) if edits.price else np.inf
-        reach = min(edits.budget, spare ** (1 / edits.power))
 
         def merit(multipliers: Multipliers) -> float:
-            return (
-                np.inf
-                if self.request.expired
-                else self._merit(Line(multipliers, self.lagrangian.bound(multipliers)))
-            )
+            height = -np.inf if self.request.expired else self.lagrangian.bound(multipliers)
+            return self._merit(Line(multipliers, height))
 
         adjoint = adjoint._replace(price=price) if self._is_curved else adjoint
         trials = goes_on * (400 if self.request.thorough else 60)
-        self._keep_best(squares_multipliers(self.lagrangian, adjoint, reach, merit, trials), price)
+        self._keep_best(squares_multipliers(self.lagrangian, adjoint, self._reach, merit, trials), price)
 
-    def _add_by_barrier(self, price: float, budget: float) -> None:
-        """Add the best line for risk + price E within the budget, lowering the barriers stage by stage."""
-        request, barrier, target = self.request, Barrier(self.lagrangian, price, budget), self._target(price)
+    def _by_barrier(self, price: float, budget: float, boxed: Lagrangian | None = None) -> list[Multipliers]:
+        """Return the best multipliers for risk + price E within the budget, if there are any."""
+        request, target = self.request, self._target(price)
+        barrier = Barrier(boxed or self.lagrangian, price, budget)
         if (iterate := barrier.start()) is None:
-            return
+            return []
         weight = abs(iterate.value) + (abs(target - iterate.value) if target < np.inf else 0.0)
         for _ in range(20):
             weight /= 8
-            iterate = barrier.centre(iterate, weight, lambda: request.expired)
+            iterate = barrier.centre(iterate, weight, lambda _: request.expired)
             gap, tolerance = target - iterate.value, 0.1 * request.gap_tolerance * abs(request.value)
             if target == np.inf:
-                gap, tolerance = (
-                    abs(iterate.value) / 10,
-                    np.inf if iterate.value > 1.01 * self.edits.budget else 0.0,
-                )
+                if iterate.value > 1.01 * self.edits.budget:
+                    break
+                gap, tolerance = abs(iterate.value) / 10, 0.0
             # Each of the five kinds of barrier holds the value back by about `weight`.
             if request.expired or 5 * weight < max(_SHARE_OF_GAP[request.thorough] * gap, tolerance):
                 break
-            if self.outline.refine(iterate.theta, weight):
+            if boxed is None and self.outline.refine(iterate.theta, weight):
                 self.lagrangian = lagrangian_of(self.lagrangian.table, self.outline.quadratics)
                 barrier = Barrier(self.lagrangian, price, budget)
                 if (iterate := barrier.resume(iterate, weight)) is None:
-                    return
-        self._keep_best([barrier.certified(iterate)], price)
+                    return []
+        return [barrier.certified(iterate)]
+
+    def _by_tightening(self, plain: Certificate | None) -> Certificate | None:
+        """Confine the weights to a box, and return the bound inside it if that is higher.
+
+        Without a risk, a box that stops shrinking is continued for cheaper attacks only.
+        """
+        goals, request, reach = self.outline.quadratics, self.request, self._reach
+        box, best = Tightening(self.lagrangian.table, goals, lambda: request.expired), plain
+        for _ in range(_SWEEPS):
+            has_shrunk, slabs = box.sweep(reach), box.slabs
+            if slabs.widths.min() < 0:
+                found = [box.steps[-1][1]]
+            elif not (found := self._by_barrier(self.price, self.budget, slabs.lagrangian())):
+                break
+            bound, effort = lowest_point(self.stated, [line := line_within(slabs, found[0])])
+            if bound > (-np.inf if best is None else best.bound):
+                best = proof.certify(self.stated, goals, [line], self.edits.form.sense, box.axes, box.steps)
+            if request.expired or request.is_met(bound) or self._reach > reach <= 1.05 * effort:
+                break
+            if not has_shrunk:
+                if self.stated["least_risk"] is not None or effort >= reach:
+                    break
+                reach = (reach + effort) / 2
+        return best
 
     def _next_price(self) -> float:
         """Return a price between those of the two lines that meet at the lowest point, or beyond all."""

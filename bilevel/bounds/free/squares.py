@@ -56,7 +56,7 @@ class SquaresLagrangian(Lagrangian):
         """Return each square's weight, its ξ at u = k (αv + πw), and the slopes of that in α and in -θ."""
         table, gamma = self.table, max(multipliers.gamma, 0.0)
         omega, v, w = self.padded(multipliers.v, self.goals.origin)
-        k, vw, ww = table.mobility / multipliers.price, omega * v @ w, omega * w @ w
+        k, vw, ww = table.mobility / self.effort_weight(multipliers), omega * v @ w, omega * w @ w
         # A row that cannot move has ξ = 0, and may take any weight.
         kappa = np.where(table.mobility > 0, table.mobility, table.typical_mobility / 100)
         xi = multipliers.rows[0] - self.margins - k * (rows.alpha * vw + rows.pi * ww)
