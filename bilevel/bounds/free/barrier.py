@@ -42,7 +42,9 @@ class Barrier:
             self.price,
         )
         omega, w = lagrangian.padded(goals.origin)
-        sizes = np.abs(goals.values) + np.linalg.norm(goals.slopes, axis=1) * (np.linalg.norm(w) or 1.0)
+        # The weights may be 0 at the origin, so they count as long enough to give margins of about 1.
+        length = np.linalg.norm(w) + 1 / (np.sqrt(np.mean(table.sample**2)) or 1.0)
+        sizes = np.abs(goals.values) + np.linalg.norm(goals.slopes, axis=1) * length
         if self.budget < np.inf:
             price = 2 * price + (sizes[goals.is_risk][0] or 1.0) / (10 * self.budget)
         # As for a fit, π = τα with Σ α y = 0, and v = -τθ.
