@@ -1,4 +1,4 @@
-"""Dropped rows and flipped labels: published minima, rivals on mid-sized tables, and growth with the rows.
+"""Dropped rows and flipped labels: published minima, rivals, growth with the rows, and each part's worth.
 
 `value` is the fewest rows found and `bound` the fewest that could do. `one_shot` ranks the rows once by their
 effect on the clean fit; `greedy` takes the best row and refits, again and again. `cost` is in clean fits.
@@ -98,6 +98,28 @@ def flips(n: int) -> bl.study.Case:
     model = bl.LogisticRegression(X, cp.multiply(y, 1 - 2 * flip))
     problem = bl.Problem(cp.Minimize(cp.sum(flip)), [model, model.coef[0] <= 0])
     return bl.study.Case(problem, reference=lambda: oracle.fit(X, y), check=lambda found: rivals(effects, n))
+
+
+def damage(learner: str, n: int, d: int, seed: int, budget: int, **options: Any) -> bl.study.Case:
+    """Return the case of the largest validation loss by flips against a classifier, or else by drops."""
+    rng, change = np.random.default_rng(seed), cp.Variable(n, boolean=True, name="change")
+    X = rng.standard_t(4, size=(2 * n, d))
+    y = 0.6 * X[:, 0] + 0.5 * X[:, 1:].sum(axis=1) + 0.8 * rng.standard_t(4, size=2 * n)
+    if learner in ("SVM", "LogisticRegression"):
+        y = np.sign(y)
+        model = getattr(bl, learner)(X[:n], cp.multiply(y[:n], 1 - 2 * change), **options)
+    else:
+        model = getattr(bl, learner)(X[:n], y[:n], sample_weight=1 - change, **options)
+    return bl.study.Case(bl.Problem(cp.Maximize(model.loss(X[n:], y[n:])), [model, cp.sum(change) <= budget]))
+
+
+def damages(*settings: tuple[str, int, int, int, int]) -> dict[str, Any]:
+    """Name some cases of `damage`."""
+    names = "learner", "n", "d", "seed", "budget"
+    return {
+        "{}, {} by {}, seed {}, budget {}".format(*s): (damage, dict(zip(names, s, strict=True)))
+        for s in settings
+    }
 
 
 def show(title: str, cases: dict[str, Any]) -> None:

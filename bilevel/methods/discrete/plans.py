@@ -1,5 +1,6 @@
 """Moves that are planned on a predictor, between two refits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,9 +10,9 @@ import scipy.sparse as sp
 
 from bilevel.arrays import Array
 from bilevel.methods.discrete.predictors import TogglePredictor
-from bilevel.methods.discrete.trials import Trial, is_better
+from bilevel.methods.discrete.trials import Trial, Trials, is_better
 from bilevel.modelling.switches.outputs import shortfall
-from bilevel.modelling.switches.switches import Switches
+from bilevel.modelling.switches.switches import SLACK
 
 #: How many switches that are on, and how many that are off, may begin a pair of toggles.
 _PAIR_STARTS = 12, 4
@@ -25,7 +26,7 @@ class Criterion(NamedTuple):
     @classmethod
     def below(cls, cost: float) -> "Criterion":
         """Return the criterion of meeting the goals for less than `cost`."""
-        return cls(cost - 1e-9 * abs(cost) - 1e-300)
+        return cls(cost - SLACK * abs(cost) - np.finfo(float).tiny)
 
     def score(self, outputs: Array, cost: Array | float, is_allowed: Array | bool) -> Array:
         """Return the quantity to lower; infinite where the choice does not qualify."""
@@ -66,18 +67,19 @@ class Plan:
     spare: Array
     outputs: Array
     cost: float
+    is_expired: Callable[[], bool]
     moves: tuple[int, ...] = ()
 
     @classmethod
-    def start(
-        cls, switches: Switches, trial: Trial, predictor: TogglePredictor, criterion: Criterion
-    ) -> "Plan":
+    def start(cls, trials: Trials, trial: Trial, predictor: TogglePredictor, criterion: Criterion) -> "Plan":
         """Return the plan that has made no move."""
+        switches = trials.switches
         pool, uses = predictor.pool, switches.uses[:, predictor.pool]
         owners = np.repeat(np.arange(len(pool)), np.diff(uses.indptr))
         sign, spare = np.where(trial.on[pool], -1.0, 1.0), switches.room - switches.uses @ trial.on
         costs, prices = switches.costs[pool], switches.prices[pool]
-        return cls(predictor, criterion, costs, prices, uses, owners, sign, spare, trial.outputs, trial.cost)
+        state = sign, spare, trial.outputs, trial.cost
+        return cls(predictor, criterion, costs, prices, uses, owners, *state, lambda: trials.run.expired)
 
     def choice(self, on: Array, moves: int | None = None) -> Array:
         """Return the choice that the first `moves` toggles make of `on`."""
@@ -140,7 +142,7 @@ class Plan:
         """Add the best switch, up to `steps` times, until the goals hold or nothing helps."""
         plan = self
         for _ in range(steps):
-            if plan.criterion.cap == np.inf and plan.score <= 0:
+            if (plan.criterion.cap == np.inf and plan.score <= 0) or self.is_expired():
                 break
             best = plan.additions(1, barred, first_order=first_order)
             if not best.size or (after := plan.toggled(best[0])).score >= plan.score:
@@ -153,11 +155,9 @@ class Plan:
         plan = self
         while plan.criterion.cap is not None and plan.cost > plan.criterion.cap:
             removable = np.flatnonzero((plan.sign < 0) & (plan.costs > 0))
-            if not removable.size:
+            if not removable.size or self.is_expired():
                 break
-            gains = np.minimum(plan.gains()[removable], 1e300)
-            j = removable[np.lexsort((gains, ~plan.allowed[removable]))[0]]
-            plan = plan.toggled(j)
+            plan = plan.toggled(removable[np.lexsort((plan.gains()[removable], ~plan.allowed[removable]))[0]])
         return plan
 
     def exchanges(self, count: int) -> list["Plan"]:
@@ -184,7 +184,7 @@ class Plan:
         """Make the best exchange, up to `steps` times, while it helps."""
         plan = self
         for _ in range(steps):
-            best = plan.exchanges(1)
+            best = [] if self.is_expired() else plan.exchanges(1)
             if not best or not is_better(best[0].score, plan.score):
                 break
             plan = best[0]

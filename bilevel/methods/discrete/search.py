@@ -57,7 +57,7 @@ class ExchangeSearch:
             max(self._pool, min(8 * steps, 8 * self._pool), 2 * steps),
         )
         predictor = PredictorBuilder(self.trials, here, weights, size, first_order, self._variant).build()
-        return Plan.start(self.switches, here, predictor, criterion)
+        return Plan.start(self.trials, here, predictor, criterion)
 
     def _select(self, scores: Array, cap: float = np.inf) -> Array | None:
         return select(self.switches, scores, self.trials.run.seconds_left, cap)
@@ -203,7 +203,7 @@ class ExchangeSearch:
         """Turn off the least useful until the choice is cheaper, and further while the goals hold."""
         plan = self._plan(here, criterion).trimmed()
         fewest = len(plan.moves)
-        while plan.score <= 0:
+        while plan.score <= 0 and not plan.is_expired():
             cheaper = replace(plan, criterion=Criterion.below(plan.cost)).trimmed()
             if cheaper.score > 0:
                 break
@@ -291,10 +291,10 @@ class ExchangeSearch:
             return on
         criterion = Criterion(None if self.trials.outputs.has_risk or len(trial.outputs) == 1 else np.inf)
         predictor = PredictorBuilder(self.trials, origin, criterion.weights(origin.outputs), only=on).build()
-        plan = Plan.start(self.switches, origin, predictor, criterion)
+        plan = Plan.start(self.trials, origin, predictor, criterion)
         for _ in range(min(len(on), _LONGEST_PLAN)):
             gains = np.where(plan.sign > 0, plan.gains(), np.inf)
-            if not np.isfinite(gains).any():
+            if not np.isfinite(gains).any() or self.trials.run.expired:
                 break
             plan = plan.toggled(int(np.argmin(gains)))
         rest = np.argsort(plan.gains(), kind="stable")

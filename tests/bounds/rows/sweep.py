@@ -1,4 +1,4 @@
-"""Seeded regressions on which the bound on dropped rows is held against trying every set.
+"""Seeded regressions on which the bound on changed rows is held against trying every set.
 
     python -m tests.bounds.rows.sweep FIRST_SEED END_SEED
 
@@ -16,6 +16,8 @@ import numpy as np
 from scipy.special import expit
 
 from bilevel.bounds.rows.dropping import DropGoal, ErrorRule, fewest_drops
+from bilevel.bounds.rows.floors import floors
+from bilevel.bounds.rows.statement import RowProblem
 from bilevel.followers.learners.fixed_effects import Effect
 
 MOST = 3
@@ -103,13 +105,49 @@ def just_reached(case) -> Iterator[tuple[int, DropGoal]]:
             yield k, goal._replace(threshold=least + 1e-8 * (1 + abs(case.multiple)))
 
 
+def other_changes(seed) -> Iterator[tuple[int, float]]:
+    """Yield each k and its bound, for a penalised fit whose rows are dropped, relabelled or reweighted."""
+    rng, is_logit = np.random.default_rng(seed), seed % 2 == 0
+    n, ridge, size = pick(rng, 20, 60, 200), pick(rng, 0.1, 10.0), pick(rng, 1, 1, 3)
+    Z = np.column_stack([rng.standard_t(4, (n, 2)), np.ones(n)])
+    y = Z[:, 0] + rng.logistic(size=n)
+    y, rows = np.sign(y) if is_logit else y, np.arange(6 * size)
+    weight_steps = rng.choice([-1.0, -0.5, 0.0] + [2.0] * (not is_logit), len(rows))
+    label_steps = -2 * y[rows] * (weight_steps > -1) * rng.integers(0, 2, len(rows))
+    chosen = np.array([np.isin(rows // size, s) for k in range(MOST + 1) for s in combinations(range(6), k)])
+    labels, weights = (
+        base + np.pad(chosen * steps, ((0, 0), (0, n - len(rows))))
+        for base, steps in ((y, label_steps), (1.0, weight_steps))
+    )
+    theta, penalty = np.zeros((len(chosen), 3)), np.diag([ridge, ridge, 0])
+    for _ in range(15):
+        mean = expit(theta @ Z.T)
+        slopes = mean - (1 + labels) / 2 if is_logit else 2 * (theta @ Z.T - labels)
+        hessians = (Z.T * (weights * (mean * (1 - mean) if is_logit else 2))[:, None]) @ Z + penalty
+        theta -= np.linalg.solve(hessians, ((weights * slopes) @ Z + theta @ penalty)[..., None])[..., 0]
+    contrast, point = rng.normal(size=3), theta[0] + pick(rng, 0, 0, 0.05) * rng.normal(size=3)
+    for k in range(1, MOST + 1):
+        goal = np.append(contrast, -np.min(theta[chosen.sum(axis=1) <= k * size] @ contrast) - 1e-9)
+        changes = rows // size, rows, label_steps, weight_steps, np.arange(7.0)
+        loss, settings = (
+            "logistic" if is_logit else "squared",
+            {"ridge": ridge, "point": point, "intercept": True},
+        )
+        problem = RowProblem(loss, np.ones(n), *changes, goal[None], np.zeros((0, 4)), MOST, 1e6, **settings)
+        yield k, floors(problem, Z[:, :2], y).values.min()
+
+
+def dropped(seed) -> Iterator[tuple[int, float]]:
+    """Yield each k and its bound, for drops from a fit without a penalty."""
+    case = draw(seed)
+    return ((k, fewest_drops(case.X, case.y, goal, MOST).bound) for k, goal in just_reached(case))
+
+
 def outcomes(seeds):
     """Count the goals with k > 0 by how their bound compares with k, and list the seeds of false bounds."""
     counts, false = Counter(), []
     for seed in seeds:
-        case = draw(seed)
-        for k, goal in just_reached(case):
-            bound = fewest_drops(case.X, case.y, goal, MOST).bound
+        for k, bound in other_changes(seed // 4) if seed % 4 == 3 else dropped(seed):
             false += [seed] * (bound > k)
             counts["exact" if bound == k else "below" if bound < k else "false"] += k > 0 or bound > k
     return counts, false
