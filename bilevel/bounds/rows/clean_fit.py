@@ -93,7 +93,8 @@ def _logistic_fit(problem: RowProblem, X: Array, y: Array) -> CleanFit:
     influence = Influence(X, weights * curvatures, intercept=problem.intercept, ridge=problem.ridge)
     gradients = -steps * residuals[rows] - (weights[rows] + steps) * problem.label_steps / 2
     changes = RowChanges(problem.count, problem.units, rows, gradients, steps * curvatures[rows])
-    return CleanFit(influence, changes, theta, np.ones(len(theta), dtype=bool), scores, weights * residuals)
+    is_kept = np.ones(len(theta), dtype=bool)
+    return CleanFit(influence, changes, influence.spanned(theta), is_kept, scores, weights * residuals)
 
 
 def _with_intercept(problem: RowProblem, X: Array) -> Array:

@@ -20,7 +20,7 @@ import scipy.sparse as sp
 from bilevel.arrays import Array
 from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.fixed_effects import Effect, FixedEffects
-from bilevel.followers.learners.inverse import RANK_TOLERANCE, invert_hessian
+from bilevel.followers.learners.inverse import RANK_TOLERANCE, invert, invert_hessian
 
 #: Above this condition number the whitening is repeated, since one pass squares it.
 _WELL_CONDITIONED = 100.0
@@ -66,7 +66,7 @@ class Influence:
     partialled out, and take the place of an intercept.
 
     Attributes:
-        basis: θ moves by `basis @ φ`, and H⁻¹ = basis basisᵀ; shape (p, rank).
+        basis: θ moves by `basis @ φ`, and H⁻¹ = basis basisᵀ on the rows' span; shape (p, rank).
         rows: The rows uᵢ, so that the scores move by `rows @ φ`; shape (n, rank).
         null: As columns, the directions of θ that the rows leave free.
         condition: About the factor by which whitening magnifies the rounding of X.
@@ -84,10 +84,13 @@ class Influence:
     ) -> None:
         self.weights, self._ridge, self._columns = weights, ridge, X.shape[1]
         self._effects = FixedEffects(effects, weights) if effects else None
-        design = Design(self.residualise(X), intercept)
+        X = self.residualise(X)
+        # Under a penalty, w stays in the span of the rows.
+        self._span = np.linalg.qr(X.T)[0] if ridge and X.shape[1] > len(X) else None
+        design = Design(X if self._span is None else X @ self._span, intercept)
         root, null = invert_hessian(design, weights, ridge)
         Z = design.rows()
-        self.rows, self.basis, self.null = Z @ root, _outer(design, root), _outer(design, null)
+        self.rows, self.basis, self.null = Z @ root, self._outer(design, root), self._outer(design, null)
         self._null_terms = np.abs(self.null)
         if intercept:
             self._null_terms[-1] = np.abs(null[-1]) + np.abs(design.centre) @ np.abs(null[:-1])
@@ -103,16 +106,25 @@ class Influence:
         A direction that has lost its curvature keeps a trace, so that it moves only if a row is put there.
         """
         other = copy(self)
-        other.weights = weights
-        vars(other).pop("leverages", None)
+        other.weights, other.penalty = weights, self.penalty
         other._whiten_again()
         return other
 
     def _whiten_again(self) -> None:
-        values, vectors = np.linalg.eigh(self.hessian(self.weights))
-        self.is_regular = bool(values.min(initial=1.0) > _LEAST_PIVOT * values.max(initial=0.0))
-        self.turn = vectors / np.sqrt(np.maximum(values, _DAMPING * values.max(initial=_LEAST_PIVOT)))
-        self.rows, self.basis = self.rows @ self.turn, self.basis @ self.turn
+        hessian = self.hessian(self.weights)
+        size, turn = hessian.diagonal().max(initial=_LEAST_PIVOT), invert(hessian, is_regular=True).root
+        self.is_regular = bool(size * np.max(turn**2, initial=0) * _LEAST_PIVOT < 1)
+        if not self.is_regular:
+            turn = invert(hessian + _DAMPING * size * np.eye(len(turn)), is_regular=True).root
+        self.turn, self.rows, self.basis = turn, self.rows @ turn, self.basis @ turn
+        for stale in ("penalty", "leverages"):
+            vars(self).pop(stale, None)
+
+    def _outer(self, design: Design, directions: Array) -> Array:
+        """Take columns from the design's coordinates to those of θ."""
+        w, b = design.to_outer(directions)
+        w = w if self._span is None else self._span @ w
+        return np.vstack([w, b]) if design.fit_intercept else w
 
     @property
     def rank(self) -> int:
@@ -123,6 +135,12 @@ class Influence:
     def absorbed_rank(self) -> int | None:
         """The same for the fixed effects; None if those outside the largest have over 1000 parameters."""
         return 0 if self._effects is None else self._effects.rank
+
+    @cached_property
+    def penalty(self) -> Array:
+        """The penalty's Hessian in φ."""
+        penalised = self.basis[: self._columns if self._ridge else 0]
+        return self._ridge * (penalised.T @ penalised)
 
     @cached_property
     def leverages(self) -> Array:
@@ -136,8 +154,14 @@ class Influence:
 
     def hessian(self, weights: Array) -> Array:
         """Return the Hessian in φ under other nonnegative weights, with the fixed effects held."""
-        scaled, penalised = self.rows * np.sqrt(weights)[:, None], self.basis[: self._columns]
-        return scaled.T @ scaled + self._ridge * penalised.T @ penalised
+        scaled = self.rows * np.sqrt(weights)[:, None]
+        return scaled.T @ scaled + self.penalty
+
+    def spanned(self, theta: Array) -> Array:
+        """Return θ without the part of w that `basis` cannot reach. That changes no score."""
+        if self._span is None:
+            return theta
+        return np.append(self._span @ (theta[: len(self._span)] @ self._span), theta[len(self._span) :])
 
     def residualise(self, values: Array) -> Array:
         """Partial the fixed effects out of a column, or out of each column of a matrix."""
@@ -151,10 +175,10 @@ class Influence:
 
     def fit(self, y: Array) -> tuple[Array, Array]:
         """Return the θ that minimises Σ wᵢ(yᵢ - fᵢ)² + ridge |w|², and the residuals y - f of all rows."""
-        y, penalised, phi = self.residualise(y), self.basis[: self._columns], np.zeros(self.rank)
+        y, phi = self.residualise(y), np.zeros(self.rank)
         for _ in range(2):  # The second Newton step restores the digits of a response far from 0.
             residuals = y - self.rows @ phi
-            phi += self.rows.T @ (self.weights * residuals) - self._ridge * penalised.T @ (penalised @ phi)
+            phi += self.rows.T @ (self.weights * residuals) - self.penalty @ phi
         return self.basis @ phi, y - self.rows @ phi
 
     def along(self, contrast: Array) -> Array:
@@ -222,9 +246,3 @@ def solve_batch(matrices: Array, vectors: Array, least_pivot: float = _LEAST_PIV
 
 def _solve_damped(matrices: Array, vectors: Array) -> Array:
     return np.linalg.solve(matrices + _DAMPING * np.eye(vectors.shape[1]), vectors[..., None])[..., 0]
-
-
-def _outer(design: Design, directions: Array) -> Array:
-    """Take columns from the design's centred coordinates to those of θ."""
-    w, b = design.to_outer(directions)
-    return np.vstack([w, b]) if design.fit_intercept else w

@@ -27,8 +27,8 @@ class BatchedFits:
 
     def __init__(self, rows: SwitchedRows, influence: Influence) -> None:
         self._rows, self._base, self._U, self._basis = rows, rows.base, influence.rows, influence.basis
-        penalised, ridge = influence.basis[: len(rows.base.coef)], rows.learner.ridge
-        self._penalty, self._slope = ridge * penalised.T @ penalised, ridge * rows.base.coef @ penalised
+        self._penalty = influence.penalty
+        self._slope = rows.learner.ridge * rows.base.coef @ influence.basis[: len(rows.base.coef)]
         self._products = (self._U[:, :, None] * self._U[:, None, :]).reshape(len(self._U), -1)
 
     @np.errstate(all="ignore")

@@ -83,9 +83,9 @@ class EditTrials(Trials):
             )
         return self._judge(on, Responses(self.form, point))
 
-    def effects(self, trial: Trial, weights: Array, variant: int) -> Array:
+    def effects(self, trial: Trial, weights: Array) -> Array:
         """Add what each switch could gain with its entries at their best, for the goals or the Lagrangian."""
-        linked, responses = self.linked, self.smoothed(trial.point, trial.responses, variant)
+        linked, responses = self.linked, self.smoothed(trial.point, trial.responses)
         gradients = {
             k: responses.total_gradient(block, unit) for k, block, unit in self.outputs.watched(trial.outputs)
         }

@@ -54,7 +54,6 @@ class PredictorBuilder:
     Attributes:
         size: About how many toggles the predictor follows, unless `only` names them.
         first_order: Rank the toggles by the gradient, even where their exact effect is known.
-        variant: Picks the width by which kinks are rounded off.
     """
 
     trials: Trials
@@ -62,7 +61,6 @@ class PredictorBuilder:
     weights: Array
     size: int = 0
     first_order: bool = False
-    variant: int = 0
     only: Array | None = None
 
     def build(self) -> TogglePredictor:
@@ -72,7 +70,7 @@ class PredictorBuilder:
             return self._from_rows(trials.rows)
         if not self.first_order and (toggled := toggled_models(trials, trial)) is not None:
             return self._from_models(toggled[0])
-        effects = trials.effects(trial, self.weights, self.variant)
+        effects = trials.effects(trial, self.weights)
         pool = self._pool(effects)
         return AdditivePredictor(pool, trial.outputs, effects[pool])
 
@@ -103,7 +101,7 @@ class PredictorBuilder:
 
     def _from_rows(self, rows: SwitchedRows) -> TogglePredictor:
         trial, outputs, theta = self.trial, self.trials.outputs, self.trial.responses.theta
-        smoothed = self.trials.smoothed(trial.point, trial.responses, self.variant)
+        smoothed = self.trials.smoothed(trial.point, trial.responses)
         influence, changes = rows.expansion(solution_of(smoothed), trial.on)
         if self.first_order and not rows.is_one_row_each:
             changes = changes._replace(weights=0 * changes.weights)

@@ -33,7 +33,6 @@ class ExchangeSearch:
         self._is_exact = trials.has_exact_predictor
         outputs = trials.outputs
         self._pool = _POOL if outputs.is_affine else int(np.clip(5e4 // outputs.work, 64, _POOL))
-        self._variant = 0
         self._scores: dict[tuple[bytes, Criterion], float] = {}
         #: The trial that came nearest to the goals, while none has met them.
         self.nearest: Trial | None = None
@@ -56,7 +55,7 @@ class ExchangeSearch:
             criterion.weights(here.outputs),
             max(self._pool, min(8 * steps, 8 * self._pool), 2 * steps),
         )
-        predictor = PredictorBuilder(self.trials, here, weights, size, first_order, self._variant).build()
+        predictor = PredictorBuilder(self.trials, here, weights, size, first_order).build()
         return Plan.start(self.trials, here, predictor, criterion)
 
     def _select(self, scores: Array, cap: float = np.inf) -> Array | None:
@@ -92,8 +91,7 @@ class ExchangeSearch:
                 criterion = Criterion(None if origin.outputs[1:].max(initial=0) <= 0 else np.inf)
                 weights = criterion.weights(origin.outputs)
                 scores = (
-                    trials.effects(origin, weights, 0) @ weights
-                    + (criterion.cap is None) * self.switches.costs
+                    trials.effects(origin, weights) @ weights + (criterion.cap is None) * self.switches.costs
                 )
             self.nearest = None
             origin = None if (on := self._select(scores)) is None else self._fit(on, origin)
@@ -118,26 +116,16 @@ class ExchangeSearch:
             plan = self._plan(here, criterion, steps, first_order=first_order)
             rounds, need = max(end - self.trials.refits, 1), self._need(plan, here)
             steps = max(-(-need // rounds), _POOL // 8 if self._is_exact else 1)
-            width = 1 if self._is_exact or first_order else int(np.clip(rounds // (2 * need), 1, _WIDTH // 2))
             shut = barred[plan.predictor.pool]
-            firsts = plan.additions(width, shut, first_order=first_order)
-            if not firsts.size:
+            if not (first := plan.additions(1, shut, first_order=first_order)).size:
                 break
             if steps > _LONGEST_PLAN:
-                plans = [self._add_many(plan, steps, barred)]
+                plan = self._add_many(plan, steps, barred)
             else:
-                plans = [plan.toggled(j).grown(steps - 1, shut, first_order=first_order) for j in firsts]
-            if reached := [trial for plan in plans if (trial := self._follow(plan, here, barred))]:
-                here = min(reached, key=partial(self._gain_per_price, criterion, here))
+                plan = plan.toggled(first[0]).grown(steps - 1, shut, first_order=first_order)
+            here = self._follow(plan, here, barred) or here
             best, idle = (here, 0) if is_better(criterion.of(here), criterion.of(best)) else (best, idle + 1)
-            if criterion.of(here) == np.inf:
-                here = best
         return best
-
-    def _gain_per_price(self, criterion: Criterion, before: Trial, after: Trial) -> float:
-        return (criterion.of(after) - criterion.of(before)) / float(
-            self.switches.prices @ (after.on & ~before.on)
-        )
 
     def _need(self, plan: Plan, here: Trial) -> int:
         """Estimate how many more switches will be turned on."""
@@ -195,7 +183,7 @@ class ExchangeSearch:
             yield self._relax
         idle = perturbations = 0
         while idle < _PERTURBATIONS:
-            before, self._variant = self.trials.value, self._variant + 1
+            before = self.trials.value
             yield partial(self._perturb, perturbations)
             idle, perturbations = (0 if self.trials.value < before else idle + 1), perturbations + 1
 
@@ -247,7 +235,7 @@ class ExchangeSearch:
         for step in range(_RELAXATION_STEPS):
             trials.refits += 1
             try:
-                responses = trials.smoothed(switches.point(share), responses, self._variant)
+                responses = trials.smoothed(switches.point(share), responses)
             except (InputError, SolverError):
                 break
             outputs = trials.outputs.at(responses.point)

@@ -28,6 +28,8 @@ _STRICTNESS = 1e-3
 _SOLVER_STRICTNESS = 0.1
 #: The operations that a refit is taken to need if the follower is not a learner, and that a call adds.
 _UNKNOWN_WORK, _CALL_WORK = 1.4e6, 1e5
+#: The stage of a follower's smoothing at which toggles are predicted; for a hinge, 0.3 of the margin.
+_SMOOTHING_LEVEL = 1
 #: Values that differ by less than this share are a tie.
 _TIE = 1e-11
 
@@ -76,6 +78,7 @@ class Trials:
         self.best: Trial | None = None
         self.origin: Trial | None = None
         self.rows: SwitchedRows | None = None
+        self._last_smoothed: Responses | None = None
         self.refits, self.work = 0, _UNKNOWN_WORK
         self._is_optimistic = any(follower.is_optimistic for follower in form.followers)
         # The leader's choice among tied responses is exact only where it is a convex problem.
@@ -207,16 +210,20 @@ class Trials:
             slopes[:, position] = self.switches.along(responses.total_gradient(block, unit))
         return slopes
 
-    def smoothed(self, point: Point, near: Responses, variant: int) -> Responses:
-        """Return the responses with kinks rounded off, by a width that `variant` picks."""
-        stages = max((len(follower.smoothing_schedule) for follower in self.form.followers), default=0)
-        level = (variant + 1) % min(stages, 3) if stages else None
+    def smoothed(self, point: Point, near: Responses) -> Responses:
+        """Return the responses with any kinks of a loss rounded off."""
+        level = (
+            _SMOOTHING_LEVEL if any(follower.smoothing_schedule for follower in self.form.followers) else None
+        )
         is_same = level is None and all(point[v] is near.leader_point[v] for v in self.form.leaders)
-        return near if is_same else Responses(self.form, point, warm=near, level=level)
+        if is_same:
+            return near
+        self._last_smoothed = Responses(self.form, point, warm=self._last_smoothed or near, level=level)
+        return self._last_smoothed
 
-    def effects(self, trial: Trial, weights: Array, variant: int) -> Array:
+    def effects(self, trial: Trial, weights: Array) -> Array:
         """Return the first-order change of the outputs by each toggle, shape (m, 1 + q)."""
-        responses = self.smoothed(trial.point, trial.responses, variant)
+        responses = self.smoothed(trial.point, trial.responses)
         return self.slopes(responses, trial.outputs) * np.where(trial.on, -1.0, 1.0)[:, None]
 
 
