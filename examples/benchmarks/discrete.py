@@ -1,4 +1,4 @@
-"""Dropped rows and flipped labels: published minima, rivals, growth with the rows, and each part's worth.
+"""Dropped rows and flipped labels: published minima, rivals, growth with the rows, and enumeration.
 
 `value` is the fewest rows found and `bound` the fewest that could do. `one_shot` ranks the rows once by their
 effect on the clean fit; `greedy` takes the best row and refits, again and again. `cost` is in clean fits.
@@ -100,26 +100,13 @@ def flips(n: int) -> bl.study.Case:
     return bl.study.Case(problem, reference=lambda: oracle.fit(X, y), check=lambda found: rivals(effects, n))
 
 
-def damage(learner: str, n: int, d: int, seed: int, budget: int, **options: Any) -> bl.study.Case:
-    """Return the case of the largest validation loss by flips against a classifier, or else by drops."""
-    rng, change = np.random.default_rng(seed), cp.Variable(n, boolean=True, name="change")
+def few_flips(learner: str, n: int, d: int, budget: int) -> bl.study.Case:
+    """Return the case of the largest validation loss by a few flips, which enumeration settles."""
+    rng, flip = np.random.default_rng(3), cp.Variable(n, boolean=True, name="flip")
     X = rng.standard_t(4, size=(2 * n, d))
-    y = 0.6 * X[:, 0] + 0.5 * X[:, 1:].sum(axis=1) + 0.8 * rng.standard_t(4, size=2 * n)
-    if learner in ("SVM", "LogisticRegression"):
-        y = np.sign(y)
-        model = getattr(bl, learner)(X[:n], cp.multiply(y[:n], 1 - 2 * change), **options)
-    else:
-        model = getattr(bl, learner)(X[:n], y[:n], sample_weight=1 - change, **options)
-    return bl.study.Case(bl.Problem(cp.Maximize(model.loss(X[n:], y[n:])), [model, cp.sum(change) <= budget]))
-
-
-def damages(*settings: tuple[str, int, int, int, int]) -> dict[str, Any]:
-    """Name some cases of `damage`."""
-    names = "learner", "n", "d", "seed", "budget"
-    return {
-        "{}, {} by {}, seed {}, budget {}".format(*s): (damage, dict(zip(names, s, strict=True)))
-        for s in settings
-    }
+    y = np.sign(0.6 * X[:, 0] + 0.5 * X[:, 1:].sum(axis=1) + 0.8 * rng.standard_t(4, size=2 * n))
+    model = getattr(bl, learner)(X[:n], cp.multiply(y[:n], 1 - 2 * flip))
+    return bl.study.Case(bl.Problem(cp.Maximize(model.loss(X[n:], y[n:])), [model, cp.sum(flip) <= budget]))
 
 
 def show(title: str, cases: dict[str, Any]) -> None:
@@ -137,6 +124,12 @@ if __name__ == "__main__":
     sizes = (500, 1.5), (2000, 1.0)
     tables = {f"drops, n = {n}": (panel, {"n": n, "effect": effect}) for n, effect in sizes}
     show("Against rivals", tables | {f"flips, n = {n}": (flips, {"n": n}) for n in (300, 3000)})
+    small = {
+        f"{learner}, {budget} of {n}": (few_flips, {"learner": learner, "n": n, "d": d, "budget": budget})
+        for learner in ("SVM", "LogisticRegression")
+        for n, d, budget in ((14, 2, 5), (60, 3, 2))
+    }
+    show("Every set", small)
     show(
         "Growth", {f"n = {n}": (panel, {"n": n, "effect": 0.2, "has_rivals": False}) for n in (10**4, 10**5)}
     )

@@ -1,7 +1,7 @@
 """Iterative fits that take each step for a whole batch of small problems.
 
-They only screen sets for a refit. The table "Every set" of examples/benchmarks/discrete.py needs them: one
-fit at a time takes 20 to 50 times as long, and so proves less.
+They only screen sets for a refit. The table "Every set" of examples/benchmarks/discrete.py needs them: with
+one fit at a time, its cases take far longer or are not proved.
 """
 
 import numpy as np

@@ -29,14 +29,6 @@ class TogglePredictor(ABC):
         """Return `outputs` to first order."""
         return self.outputs()
 
-    @abstractmethod
-    def leverages(self) -> Array:
-        """Return how much each toggle can matter, in whichever direction, shape (P,)."""
-
-    @abstractmethod
-    def similarities(self, j: int) -> Array:
-        """Return how similar each toggle is to that of `pool[j]`, shape (P,); higher is more."""
-
 
 @dataclass(frozen=True)
 class AdditivePredictor(TogglePredictor):
@@ -48,12 +40,6 @@ class AdditivePredictor(TogglePredictor):
 
     def outputs(self) -> Array:
         return self.here + self.effects
-
-    def leverages(self) -> Array:
-        return np.abs(self.effects).sum(axis=1)
-
-    def similarities(self, j: int) -> Array:
-        return -np.abs(self.effects - self.effects[j]).sum(axis=1)
 
     def toggled(self, j: int) -> "AdditivePredictor":
         effects = self.effects.copy()
@@ -68,7 +54,7 @@ class RankOnePredictor(TogglePredictor):
     Toggling the whitened row u moves the fit by -H⁻¹u g / (1 + h uᵀH⁻¹u).
 
     Attributes:
-        gradients, weights, own_leverages: Each toggle's g, h and uᵀH⁻¹u.
+        gradients, weights, leverages: Each toggle's g, h and uᵀH⁻¹u.
         values: Some linear functions W φ of the present fit; `finish` turns rows of them into outputs.
         slopes: Row i is W H⁻¹uᵢ.
         directions, factors: H⁻¹ is I - Σ factor · direction directionᵀ, with a term for each toggle so far.
@@ -78,7 +64,7 @@ class RankOnePredictor(TogglePredictor):
     rows: Array
     gradients: Array
     weights: Array
-    own_leverages: Array
+    leverages: Array
     values: Array
     slopes: Array
     finish: Callable[[Array], Array]
@@ -86,21 +72,15 @@ class RankOnePredictor(TogglePredictor):
     factors: Array
 
     def outputs(self) -> Array:
-        moves = newton_moves(self.gradients, self.weights, self.own_leverages)
+        moves = newton_moves(self.gradients, self.weights, self.leverages)
         return self.finish(self.values + moves[:, None] * self.slopes)
 
     def first_order(self) -> Array:
         return self.finish(self.values - self.gradients[:, None] * self.slopes)
 
-    def leverages(self) -> Array:
-        return self.own_leverages
-
-    def similarities(self, j: int) -> Array:
-        return np.abs(self.rows @ self._solved(j))
-
     def toggled(self, j: int) -> "RankOnePredictor":
-        direction = self._solved(j)
-        overlap, left = self.rows @ direction, max(1 + self.weights[j] * self.own_leverages[j], _LEAST_LEFT)
+        direction = self.rows[j] - (self.factors * (self.directions @ self.rows[j])) @ self.directions
+        overlap, left = self.rows @ direction, max(1 + self.weights[j] * self.leverages[j], _LEAST_LEFT)
         move, factor = -self.gradients[j] / left, self.weights[j] / left
         gradients, weights = self.gradients + move * self.weights * overlap, self.weights.copy()
         gradients[j], weights[j] = -gradients[j], -weights[j]
@@ -111,15 +91,11 @@ class RankOnePredictor(TogglePredictor):
             return moved
         return replace(
             moved,
-            own_leverages=self.own_leverages - factor * overlap**2,
+            leverages=self.leverages - factor * overlap**2,
             slopes=self.slopes - np.outer(factor * overlap, self.slopes[j]),
             directions=np.vstack([self.directions, direction]),
             factors=np.append(self.factors, factor),
         )
-
-    def _solved(self, j: int) -> Array:
-        """Return H⁻¹u."""
-        return self.rows[j] - (self.factors * (self.directions @ self.rows[j])) @ self.directions
 
 
 def newton_moves(gradients: Array, weights: Array, leverages: Array) -> Array:

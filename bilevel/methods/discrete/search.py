@@ -15,12 +15,18 @@ from bilevel.methods.discrete.trials import Trial, Trials, is_better
 
 #: The switches that a predictor follows, and the most toggles that are planned on it one after another.
 _POOL, _LONGEST_PLAN = 1024, 1024
+#: Costly outputs get a smaller pool, of this many operations a step but of at least so many switches.
+_POOL_WORK, _LEAST_POOL = 5e4, 64
 #: The most planned moves that are refitted before the predictor is believed to have no better one.
 _WIDTH = 8
-#: How many exchanges in a row are planned on an exact predictor, and on an approximate one.
-_LONGEST_RUN, _RUNS = 100, (64, 16, 4)
+#: How many exchanges in a row are planned on an exact predictor.
+_LONGEST_RUN = 100
 #: Greedy steps without gain, steps of the relaxation, and perturbations without gain.
 _PATIENCE, _RELAXATION_STEPS, _PERTURBATIONS = 8, 10, 12
+#: The most switches that a perturbation turns off.
+_MOST_REMOVED = 12
+#: The operations for ranking the chosen switches one after another; the rest are ranked at once.
+_ORDER_WORK = 20_000_000
 
 
 class ExchangeSearch:
@@ -32,7 +38,9 @@ class ExchangeSearch:
         self._rng = np.random.default_rng(trials.run.seed)
         self._is_exact = trials.has_exact_predictor
         outputs = trials.outputs
-        self._pool = _POOL if outputs.is_affine else int(np.clip(5e4 // outputs.work, 64, _POOL))
+        self._pool = (
+            _POOL if outputs.is_affine else int(np.clip(_POOL_WORK // outputs.work, _LEAST_POOL, _POOL))
+        )
         self._scores: dict[tuple[bytes, Criterion], float] = {}
         #: The trial that came nearest to the goals, while none has met them.
         self.nearest: Trial | None = None
@@ -51,10 +59,8 @@ class ExchangeSearch:
         return Criterion.below(best.cost)
 
     def _plan(self, here: Trial, criterion: Criterion, steps: int = 0, *, first_order: bool = False) -> Plan:
-        weights, size = (
-            criterion.weights(here.outputs),
-            max(self._pool, min(8 * steps, 8 * self._pool), 2 * steps),
-        )
+        size = max(self._pool, 8 * min(steps, self._pool), 2 * steps)
+        weights = criterion.weights(here.outputs)
         predictor = PredictorBuilder(self.trials, here, weights, size, first_order).build()
         return Plan.start(self.trials, here, predictor, criterion)
 
@@ -73,7 +79,7 @@ class ExchangeSearch:
             key = np.packbits(on).tobytes(), criterion
             if (
                 self._left > 0
-                and is_better(self._scores.get(key, -1e300), criterion.of(here))
+                and (key not in self._scores or is_better(self._scores[key], criterion.of(here)))
                 and (on != here.on).any()
             ):
                 self._scores[key] = criterion.of(trial := self._fit(on, here))
@@ -82,7 +88,10 @@ class ExchangeSearch:
         return None
 
     def begin(self, *starts: Array) -> None:
-        """Try the given choices, and both greedy orders from the origin: by exact effect and by gradient."""
+        """Try the given choices, and both greedy orders from the origin: by exact effect and by gradient.
+
+        With both, neither kind of greedy removal can do better; see test_never_more_rows_than_greedy_removal.
+        """
         trials = self.trials
         origin = self.nearest = trials.origin
         if origin is None or not origin.is_allowed:
@@ -139,7 +148,7 @@ class ExchangeSearch:
         return max(int(min(need, most)), 1)
 
     def _add_many(self, plan: Plan, steps: int, barred: Array) -> Plan:
-        """Plan very many additions at once, from their separate effects."""
+        """Plan very many additions at once, from their separate effects, as a million rows need."""
         order = plan.additions(steps, barred[plan.predictor.pool])
         drop = np.cumsum((plan.gains() * plan.prices)[order])
         unmet = np.count_nonzero(plan.score + drop > 0) if plan.criterion.cap else steps
@@ -205,29 +214,24 @@ class ExchangeSearch:
 
     def _exchange(self, here: Trial, criterion: Criterion) -> Trial:
         """Toggle one switch or swap two while a refit says that it helps."""
-        trusted = np.inf
         while self._left > 0:
-            plans = self._guesses(self._plan(here, criterion), min(trusted, np.count_nonzero(here.on) / 4))
+            plan = self._plan(here, criterion)
+            # An approximate predictor's best exchanges are refitted even if they do not look good.
+            plans = [plan.settled(_LONGEST_RUN)] if self._is_exact else plan.exchanges(_WIDTH)
             if (
-                better := self._first_better((plan.choice(here.on) for plan in plans), here, criterion)
+                better := self._first_better([plan.choice(here.on) for plan in plans], here, criterion)
             ) is None:
                 break
-            # The next predictor is trusted no further than this one has held.
-            here, trusted = better, float(np.count_nonzero(better.on != here.on))
+            here = better
             if criterion.cap is not None and here.is_feasible:
                 break
         return here
 
-    def _guesses(self, plan: Plan, longest: float) -> Iterator[Plan]:
-        """Yield runs of up to `longest` exchanges, and then single ones even if they do not look good."""
-        if self._is_exact:
-            yield plan.settled(_LONGEST_RUN)
-        else:
-            yield from (plan.settled(steps) for steps in _RUNS if steps <= longest)
-            yield from plan.exchanges(_WIDTH)
-
     def _relax(self, here: Trial, criterion: Criterion) -> Trial | None:
-        """Take Frank-Wolfe steps on fractional choices from the origin, and round where they end."""
+        """Take Frank-Wolfe steps on fractional choices from the origin, and round where they end.
+
+        See test_the_relaxation_moves_a_lasso_that_greedy_steps_do_not.
+        """
         trials, switches, cap = self.trials, self.switches, np.inf if criterion.cap is None else criterion.cap
         if self._left < 2 * _RELAXATION_STEPS or (criterion.cap is None and len(here.outputs) > 1):
             return None
@@ -250,25 +254,23 @@ class ExchangeSearch:
         return min((self._fit(on, here) for on in rounded if on is not None), key=criterion.of, default=None)
 
     def _perturb(self, number: int, here: Trial, criterion: Criterion) -> Trial | None:
-        """Swap in switches that look poor alone, as rows that mask each other do, and grow back greedily.
+        """Turn off a few of the least useful switches, force in a runner-up, and grow back greedily.
 
-        Switches are drawn by rank, so the order of the rows has no say.
+        Switches are drawn by rank, so the order of the rows has no say. See
+        test_a_perturbation_leaves_a_choice_that_no_exchange_improves.
         """
         plan, rng = self._plan(here, criterion), self._rng
         gains = plan.gains()
         inside, outside = (np.flatnonzero(side & (gains < np.inf)) for side in (plan.sign < 0, plan.sign > 0))
         if not outside.size:
             return None
-        many = int(rng.integers(1, min(len(inside), 12) + 1)) if inside.size else 0
+        many = int(rng.integers(1, min(len(inside), _MOST_REMOVED) + 1)) if inside.size else 0
         barred = np.zeros(len(gains), dtype=bool)
         for j in rng.permutation(inside[np.argsort(gains[inside], kind="stable")][: 3 * many])[:many]:
             plan, barred[j] = plan.toggled(j), True
-        ranks = gains[outside] if number % 2 else -plan.predictor.leverages()[outside]
-        seed = outside[np.argsort(ranks, kind="stable")[min(number // 2, len(outside) - 1)]]
-        alike = outside[np.argsort(-plan.predictor.similarities(seed)[outside], kind="stable")]
-        for j in (seed, *alike[alike != seed][: rng.integers(0, max(many, 1))]):
-            if plan.allowed[j] and np.isfinite(plan.ahead[j]).all():
-                plan = plan.toggled(j)
+        j = outside[np.argsort(gains[outside], kind="stable")[min(number, len(outside) - 1)]]
+        if plan.allowed[j] and np.isfinite(plan.ahead[j]).all():
+            plan = plan.toggled(j)
         plan = plan.trimmed().grown(2 * many + 1, barred)
         return self._fit((plan.settled(_LONGEST_RUN) if self._is_exact else plan).choice(here.on), here)
 
@@ -280,7 +282,7 @@ class ExchangeSearch:
         criterion = Criterion(None if self.trials.outputs.has_risk or len(trial.outputs) == 1 else np.inf)
         predictor = PredictorBuilder(self.trials, origin, criterion.weights(origin.outputs), only=on).build()
         plan = Plan.start(self.trials, origin, predictor, criterion)
-        for _ in range(min(len(on), _LONGEST_PLAN)):
+        for _ in range(min(len(on), _LONGEST_PLAN, _ORDER_WORK // (len(on) * self.trials.outputs.work))):
             gains = np.where(plan.sign > 0, plan.gains(), np.inf)
             if not np.isfinite(gains).any() or self.trials.run.expired:
                 break

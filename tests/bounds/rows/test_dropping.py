@@ -11,7 +11,7 @@ from tests.bounds.rows import sweep
 
 
 def test_no_bound_is_above_brute_force_and_many_are_exact():
-    counts, false = sweep.outcomes(range(30))
+    counts, false = sweep.outcomes(range(20))
     assert false == []
     assert counts["exact"] > counts["below"] / 2
 

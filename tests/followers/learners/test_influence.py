@@ -104,3 +104,15 @@ def test_a_strict_step_that_frees_a_direction_is_nan():
     rows, residuals = np.array([[0, 1], [0, 2]]), influence.fit(y)[1]
     steps = influence.steps(rows, (weights * residuals)[rows], -weights[rows], strict=True)
     assert np.isnan(steps).all(axis=1).tolist() == [True, False]
+
+
+def test_wide_ridge_steps_equal_a_refit():
+    rng = np.random.default_rng(7)
+    X, y = rng.normal(size=(6, 15)), rng.normal(size=6)
+    Z = np.column_stack([X, np.ones(6)])
+    influence = Influence(X, np.ones(6), intercept=True, ridge=2.0)
+    coef, residuals = influence.fit(y)
+    step = influence.unit_steps(RowChanges.toggling(np.arange(6), -np.ones(6), residuals))[0]
+    expected = np.linalg.solve(Z[1:].T @ Z[1:] + np.diag([2.0] * 15 + [0]), Z[1:].T @ y[1:])
+    assert influence.rank == 7
+    assert_allclose(coef + step, expected, atol=1e-8)

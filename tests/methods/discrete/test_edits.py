@@ -111,7 +111,7 @@ def test_feature_edits_are_as_good_as_a_grid_on_each_row(kind):
         oracles.learner(kind, X + delta, y),
         [cp.abs(delta) <= LIMIT * pick[:, None], cp.sum(pick) <= 1],
     )
-    result = bl.Problem(cp.Minimize(model.coef[0]), [model, *limits]).solve()
+    result = bl.Problem(cp.Minimize(model.coef[0]), [model, *limits]).solve(max_refits=8)
     assert result.value <= best + 1e-5
     assert result.value == pytest.approx(oracles.fit(kind, X + delta.value, y, np.ones(ROWS))[0], abs=1e-5)
     assert result.status == "feasible", "each set's solve is only local"

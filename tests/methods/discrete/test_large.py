@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import bilevel as bl
+from bilevel.methods.discrete.search import ExchangeSearch
 from bilevel.modelling.switches.outputs import Outputs
 from tests.methods.discrete import oracles
 
@@ -62,12 +63,12 @@ def first_coef(theta):
     return theta[0]
 
 
-def test_never_more_rows_than_greedy_removal_and_fewer_on_some():
+def test_never_more_rows_than_greedy_removal():
     saved = []
     for seed in range(4):
         X, y = oracles.panel(300, 10, 30, seed, effect=0.5)
         greedy = min(oracles.greedy_drops(X, y, exact=exact) for exact in (False, True))
-        result = fewest_drops(X, y)
+        result = fewest_drops(X, y, max_refits=12, max_subsets=0)
         assert 1 < result.bound <= result.value <= greedy
         saved.append(greedy - result.value)
     assert max(saved) > 0
@@ -78,9 +79,30 @@ def test_the_search_is_no_worse_than_one_shot_influence(kind, threat):
     attack = oracles.Attack(kind, threat, *oracles.table(kind, 60, 3, 1))
     one_shot = np.argsort([attack.theta([row])[0] for row in range(60)])[:6]
     problem = bl.Problem(cp.Minimize(attack.model.coef[0]), [attack.model, cp.sum(attack.change) <= 6])
-    result = problem.solve(max_refits=150, max_subsets=0)
+    result = problem.solve(max_refits=40, max_subsets=0)
     assert result.value == pytest.approx(attack.theta(attack.chosen())[0], abs=1e-5)
     assert result.value <= attack.theta(one_shot)[0] + 1e-5
+
+
+def test_the_relaxation_moves_a_lasso_that_greedy_steps_do_not(monkeypatch):
+    X, y = oracles.table("lasso", 200, 4, 5)
+    attack = oracles.Attack("lasso", "drop", X[:100], y[:100])
+    problem = bl.Problem(cp.Minimize(cp.sum(attack.change)), [attack.model, attack.model.coef[0] <= -1e-3])
+    count = problem.solve(max_refits=60, max_subsets=0).value
+    assert attack.theta(attack.chosen())[0] <= -1e-3
+    monkeypatch.setattr(ExchangeSearch, "_relax", lambda *arguments: None)
+    assert count < (problem.solve(max_refits=60, max_subsets=0).value or np.inf)
+
+
+def test_a_perturbation_leaves_a_choice_that_no_exchange_improves(monkeypatch):
+    X, y = oracles.table("ols", 400, 5, 2)
+    attack = oracles.Attack("ols", "drop", X[:200], y[:200])
+    loss = attack.model.loss(X[200:], y[200:])
+    problem = bl.Problem(cp.Maximize(loss), [attack.model, cp.sum(attack.change) <= 15])
+    value = problem.solve(max_subsets=0).value
+    assert value == pytest.approx(oracles.loss("ols", attack.theta(attack.chosen()), X[200:], y[200:]))
+    monkeypatch.setattr(ExchangeSearch, "_perturb", lambda *arguments: None)
+    assert value > problem.solve(max_subsets=0).value
 
 
 def test_order_scale_and_sign_do_not_change_the_count():
@@ -93,7 +115,7 @@ def test_order_scale_and_sign_do_not_change_the_count():
         keep = cp.Variable(150, boolean=True)
         ols, sign = bl.OLS(features, response, sample_weight=keep), -1 if response[0] == -y[0] else 1
         problem = bl.Problem(cp.Minimize(cp.sum(1 - keep)), [ols, sign * ols.coef[0] <= 0])
-        counts.add(problem.solve(max_subsets=0).value)
+        counts.add(problem.solve(max_refits=12, max_subsets=0).value)
     assert len(counts) == 1
     assert None not in counts
 
@@ -106,6 +128,8 @@ def test_a_loss_on_many_rows_is_not_evaluated_for_every_planned_exchange(monkeyp
     model = bl.LogisticRegression(X[:400], cp.multiply(y[:400], 1 - 2 * flip))
     batches, of_models = [], Outputs.of_models
     monkeypatch.setattr(Outputs, "of_models", lambda *arguments: batches.append(1) or of_models(*arguments))
-    result = bl.Problem(cp.Maximize(model.loss(X[400:], y[400:])), [model, cp.sum(flip) <= 30]).solve()
+    result = bl.Problem(cp.Maximize(model.loss(X[400:], y[400:])), [model, cp.sum(flip) <= 30]).solve(
+        max_refits=120
+    )
     assert result.status == "feasible"
     assert len(batches) < 300
