@@ -18,7 +18,7 @@ from bilevel.bounds.rows.quadratic import ByCount, QuadraticChange
 from bilevel.bounds.rows.subset_sums import Groups, group_norms, group_sums, squared_norm, top_sum
 
 
-class Range(NamedTuple):
+class ErrorRange(NamedTuple):
     """Bounds from both sides; NaN where there is none."""
 
     low: float = np.nan
@@ -35,7 +35,7 @@ class _Moves(NamedTuple):
 
 def classical(
     change: QuadraticChange, contrast: Array, residuals: Array, logistic: LogisticChange | None
-) -> Callable[[int], Range]:
+) -> Callable[[int], ErrorRange]:
     """Bound √(cᵀH⁻¹c); for least squares, times the root of the residual sum of squares.
 
     `residuals` are minus the rows' weighted ℓ′.
@@ -46,9 +46,11 @@ def classical(
     spread = np.sum((contrast @ change.influence.basis) ** 2)
     of_levels = change.over_levels(lambda levels: levels.size(levels.residuals) ** 2)
 
-    def bound(k: int) -> Range:
+    def bound(k: int) -> ErrorRange:
         lost = change.most(squares, k) + of_levels(k) + change.gradient_length(k) ** 2 / change.left(k)
-        return Range(np.sqrt(spread * np.maximum(squares.sum() - lost, 0)), np.sqrt(most(k) * squares.sum()))
+        return ErrorRange(
+            np.sqrt(spread * np.maximum(squares.sum() - lost, 0)), np.sqrt(most(k) * squares.sum())
+        )
 
     return bound
 
@@ -59,7 +61,7 @@ def sandwich(
     residuals: Array,
     logistic: LogisticChange | None,
     clusters: Array,
-) -> Callable[[int], Range]:
+) -> Callable[[int], ErrorRange]:
     """Bound the length of the vector that has each cluster's sum of aᵢ times the residual."""
     U, weights, along = change.influence.rows, change.influence.weights, change.influence.along(contrast)
     scores, count = _ClusterScores(change, clusters, along * residuals), clusters.max() + 1
@@ -74,7 +76,7 @@ def sandwich(
     splits_levels = change.levels is not None and not change.levels.lie_within(clusters)
     contrast_length = change.contrast_length(along)
 
-    def bound(k: int) -> Range:
+    def bound(k: int) -> ErrorRange:
         if logistic is None:
             moves = _Moves(change.gradient_length(k) / change.left(k), contrast_length(k) / change.left(k))
         else:
@@ -92,7 +94,7 @@ def sandwich(
             drift += mu * (_longest(clusters, squares) + leverage * phi)
             drift += nu * (_longest(clusters, spreads) + leverage * psi)
         low, high = scores.length(k)
-        return Range(np.maximum(low - drift, 0), high + drift)
+        return ErrorRange(np.maximum(low - drift, 0), high + drift)
 
     return bound
 
@@ -105,14 +107,16 @@ def _most_spread(change: QuadraticChange, contrast: Array) -> ByCount:
     return lambda k: spread + change.most(spreads, k) + of_levels(k) + length(k) ** 2 / change.left(k)
 
 
-def _logistic_classical(change: QuadraticChange, contrast: Array, logistic: LogisticChange, k: int) -> Range:
+def _logistic_classical(
+    change: QuadraticChange, contrast: Array, logistic: LogisticChange, k: int
+) -> ErrorRange:
     """The new Hessian lies between those with each row's least and largest curvature."""
     if (around := logistic.ellipsoid(k)) is None:
-        return Range()
+        return ErrorRange()
     flattest, steepest = (change.reweighted(weights) for weights in logistic.curvatures(around))
     if flattest is None or steepest is None:
-        return Range()
-    return Range(
+        return ErrorRange()
+    return ErrorRange(
         np.linalg.norm(contrast @ steepest.influence.basis), np.sqrt(_most_spread(flattest, contrast)(k))
     )
 
@@ -164,7 +168,7 @@ class _ClusterScores:
     def _curves(self) -> list[Array]:
         return [self._clusters.top_sums(np.maximum(sign * self._parts.data, 0)) for sign in (1, -1)]
 
-    def length(self, k: int) -> Range:
+    def length(self, k: int) -> ErrorRange:
         """Bound |T - Σ_S tⱼ|, whose square is |T|² - 2 T·Σ_S tⱼ + |Σ_S tⱼ|²."""
         own, linear = self._parts.data, 2 * self._totals[self._parts.col] * self._parts.data
         alike = np.abs(own) * np.where(own > 0, *(self._clusters.at(curve, k) for curve in self._curves))
@@ -173,4 +177,4 @@ class _ClusterScores:
             for values in (linear - own**2 * self._is_alone, alike - linear)
         )
         square = self._totals @ self._totals
-        return Range(np.sqrt(max(square - less, 0)), np.sqrt(square + more))
+        return ErrorRange(np.sqrt(max(square - less, 0)), np.sqrt(square + more))

@@ -109,10 +109,12 @@ class RowProblem:
     @property
     def is_covered(self) -> bool:
         """Whether the bounds' assumptions hold."""
-        # A drop hides whatever else was done to its row, so both together are no better than the drop.
+        # A drop hides a new label on its row, so both together are no better than the drop.
+        is_relabelled = self.weight_steps == 0
         is_additive = _is_distinct(self.rows) or (
             _is_distinct(self.units)
-            and all(_is_distinct(self.rows[e]) for e in (self.is_drop, ~self.is_drop))
+            and (self.is_drop | is_relabelled).all()
+            and all(_is_distinct(self.rows[kind]) for kind in (is_relabelled, ~is_relabelled))
         )
         new_weights = self.weights[self.rows] + self.weight_steps
         is_convex = self.ridge >= 0 and (self.weights >= 0).all() and (new_weights >= 0).all()

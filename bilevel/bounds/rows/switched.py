@@ -7,6 +7,7 @@ from bilevel.bounds.base import Bound, Certificate, Request
 from bilevel.bounds.rows.certificate import NAME, PAIRS, as_certificate, check
 from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.statement import RowProblem
+from bilevel.errors import DataError, NoResponseError
 from bilevel.modelling.form import Form
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.switches.learner_rows import SwitchedRows, solution_of, switched_learner
@@ -61,11 +62,14 @@ def obstacle(form: Form) -> str | None:
 
 
 def prove(form: Form, request: Request) -> Certificate | None:
-    """Bound the objective from the clean fit."""
+    """Bound the objective from the clean fit, if there is one."""
     switches, learner = origin_switches(form, 0), switched_learner(form)
     if learner is None or not switches.is_complete:
         return None
-    clean = Responses(form, switches.centre)
+    try:
+        clean = Responses(form, switches.centre)
+    except (DataError, NoResponseError):
+        return None
     rows = SwitchedRows(learner, solution_of(clean), switches)
     scales = unflatten(clean.scale(), form.model_variables)
     outputs = Outputs(switches, switches.other_limits, clean.point, scales, 0.0, 0.0)

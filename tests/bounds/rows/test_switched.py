@@ -83,7 +83,7 @@ def test_a_damaged_certificate_or_other_data_are_refused():
         bl.check_bound(certificate, X, np.arange(ROWS) % 3)
 
 
-def test_the_bound_follows_another_method_and_can_be_skipped():
+def test_the_bound_needs_no_method_and_can_be_skipped():
     X, y = oracles.table("ols", 40, 2, 0)
     drop = cp.Variable(40, boolean=True)
     ols = bl.OLS(X, y, sample_weight=1 - drop)
