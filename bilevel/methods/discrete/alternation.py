@@ -29,7 +29,7 @@ def relaxed_point(form: Form, run: Run) -> Point:
     """Return a local optimum without integrality; or the start, where there is none to be had."""
     if scp.METHOD.obstacle(form.relaxed()) is None:
         with suppress(MethodError, SolverError):
-            return descend(form.relaxed(), run, run.start, _RELAXED)
+            return descend(form.relaxed(), run, run.start, _RELAXED, is_guess=not run.has_own_start)
     return run.start
 
 

@@ -1,5 +1,6 @@
 """Leaders with switches and continuous variables: each choice is a continuous problem of its own."""
 
+from dataclasses import replace
 from math import comb
 
 import numpy as np
@@ -20,11 +21,14 @@ from bilevel.modelling.switches.switches import Switches
 _ROUGH, _FINE = (1e-4, 40), (1e-10, 1000)
 
 
-def descend(form: Form, run: Run, start: Point, precision: tuple[float, int] = _FINE) -> Point:
-    """Return `start` after sequential convexification of a continuous form."""
+def descend(
+    form: Form, run: Run, start: Point, precision: tuple[float, int] = _FINE, *, is_guess: bool = False
+) -> Point:
+    """Return `start` after sequential convexification. If it `is_guess`, other starts may be tried too."""
     start = into_region(form, start)
     options = scp.METHOD.options(tolerance=precision[0], max_iterations=precision[1])
-    found = scp.METHOD.solve(form, run.silent({v: start[v] for v in form.leaders}), options).point or {}
+    inner = replace(run.silent({v: start[v] for v in form.leaders}), has_own_start=not is_guess)
+    found = scp.METHOD.solve(form, inner, options).point or {}
     return into_region(form, start | {v: found[v] for v in form.leaders if v in found})
 
 

@@ -148,8 +148,8 @@ def outcomes(seeds):
     counts, false = Counter(), []
     for seed in seeds:
         for k, bound in other_changes(seed // 4) if seed % 4 == 3 else dropped(seed):
-            false += [seed] * (bound > k)
-            counts["exact" if bound == k else "below" if bound < k else "false"] += k > 0 or bound > k
+            false += [seed] if bound > k else []
+            counts["exact" if bound == k else "below" if bound < k else "false"] += int(k > 0 or bound > k)
     return counts, false
 
 
