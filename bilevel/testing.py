@@ -55,8 +55,8 @@ def _sample(model: Learner, rng: np.random.Generator, n: int = 60, d: int = 3) -
     (least, most), y = loss.label_range, signal
     if model.classes is not None:
         count = max(len(model.classes), 2)
-        y = np.argsort(np.argsort(signal)) * count // n
-        y = y if count > 2 else 2.0 * y - 1
+        places: Array = np.argsort(np.argsort(signal)) * count // n
+        y = places if count > 2 else 2.0 * places - 1
     elif least > -np.inf and most < np.inf:
         y = np.interp(signal, (signal.min() - 1, signal.max() + 1), (least, most))
     elif least > -np.inf or most < np.inf:
@@ -113,14 +113,12 @@ def _check_continuity(loss: Loss, label: float) -> None:
 
 def _check_facts(loss: Loss, f: Array, y: Array, rng: np.random.Generator) -> None:
     facts, slope, curvature = loss.facts, loss.derivative(f, y), loss.curvature(f, y)
-    # A wide step also sees a jump in ℓ' or ℓ″, which no bound on the next derivative allows.
+    # A wide step also sees a jump in ℓ″, which no bound on the next derivative allows.
     step = 0.05
     further = loss.curvature(f + step, y)
     c = 0 * f if loss.is_classification else y + 3 * rng.normal(size=len(y))
     third = np.abs(further - curvature) / step
     limits = {
-        "curvature_bound": ((loss.derivative(f + step, y) - slope) / step, 1.0),
-        "third_derivative_bound": (third, 1.0),
         "self_concordance": (third, np.maximum(curvature, further)),
         "decrease_share": (slope * (c - f), loss.value(c, y)),
     }
@@ -158,10 +156,26 @@ def _strength(model: Learner) -> float:
     return 0.1 if model.strength.variables else model.alpha
 
 
+def _on_data(model: Learner, X: Any, y: Any, weights: Any, alpha: Any) -> Learner:
+    """Return a learner with the same settings on other data."""
+    return Learner(
+        X,
+        y,
+        loss=model.row_loss,
+        penalty=model.penalty,
+        alpha=alpha,
+        mean=model.is_mean,
+        fit_intercept=model.fit_intercept,
+        intercept_scaling=model.intercept_scaling,
+        standardise=model.scaler._replace(class_factors=1.0) if model.scaler else False,
+        sample_weight=weights,
+    )
+
+
 def _check_fit(model: Learner, data: Data) -> None:
     """Minimise the objective as `Learner` documents it, in the standardised columns."""
     X, y, weights = data
-    learner = model.with_data(X, y, weights, alpha=_strength(model))
+    learner = _on_data(model, X, y, weights, _strength(model))
     fit, scaler, h = learner.fit(), model.scaler, model.intercept_scaling
     mean = np.average(X, axis=0, weights=weights)
     shift = mean if scaler and scaler.with_mean else 0 * mean
@@ -206,7 +220,7 @@ def _check_derivatives(model: Learner, data: Data, rng: np.random.Generator) -> 
         point[y] = 0.9 * data.y if model.row_loss.is_classification else data.y
     if strength := _strength(model):
         point[alpha] = np.array(strength)
-    learner = model.with_data(X, y if y in point else data.y, weights, alpha=alpha if strength else 0.0)
+    learner = _on_data(model, X, y if y in point else data.y, weights, alpha if strength else 0.0)
     response = learner.respond(point)
     for variable, part in ((X, "X"), (y, "y"), (weights, "sample_weight"), (alpha, "alpha")):
         if variable not in point:

@@ -64,8 +64,6 @@ def test_every_learner_passes(name):
         ({"phi_curvature": lambda _, u: 2 * np.exp(-u)}, "curvature"),
         ({"phi_expression": lambda _, u: cp.exp(u)}, "cvxpy form"),
         ({"phi_derivative_expression": lambda _, u: cp.exp(-u)}, "cvxpy form of Wrong's derivative"),
-        ({"facts": Facts(curvature_bound=100)}, "curvature_bound"),
-        ({"facts": Facts(third_derivative_bound=100)}, "third_derivative_bound"),
         ({"facts": Facts(self_concordance=0.9)}, "self_concordance"),
         ({"facts": Facts(decrease_share=0.3)}, "decrease_share"),
         ({"facts": Facts(is_least_at_label=True)}, "is_least_at_label"),

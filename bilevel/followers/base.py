@@ -96,14 +96,9 @@ class Follower(ABC):
     is_optimistic = False
 
     @property
-    def penalty_schedule(self) -> tuple[float, ...]:
-        """Widths for an ℓ1 penalty, which local methods round off only to move a weight away from 0."""
-        return ()
-
-    @property
     def stages(self) -> tuple[float, ...]:
-        """The falling values that `smoothing` takes in `respond`."""
-        return self.smoothing_schedule or self.penalty_schedule
+        """The falling values of `smoothing`: `smoothing_schedule`, or those that round off an ℓ1 penalty."""
+        return self.smoothing_schedule
 
     @property
     def takes_fractions(self) -> bool:

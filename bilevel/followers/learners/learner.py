@@ -116,10 +116,10 @@ class Learner(LinearModel):
         return super().domain + self.strength.domain
 
     @property
-    def penalty_schedule(self) -> tuple[float, ...]:
+    def stages(self) -> tuple[float, ...]:
         has_kinks = self.penalty.l1 and (self.strength.variables or self.strength.value({}))
         is_small = self.coef.size <= _MOST_SMOOTHED and not self.smoothing_schedule
-        return (1.0, 0.1, 0.01, 1e-3, 1e-5) if has_kinks and is_small else ()
+        return (1.0, 0.1, 0.01, 1e-3, 1e-5) if has_kinks and is_small else self.smoothing_schedule
 
     @property
     def alpha(self) -> float:
@@ -151,23 +151,6 @@ class Learner(LinearModel):
     def family(self) -> str | None:
         """The `facts.name` of the loss if `is_ridge`: a learner for which there are special formulas."""
         return self.row_loss.facts.name if self.is_ridge else None
-
-    def with_data(self, X: Any, y: Any, sample_weight: Any = None, *, alpha: Any = None) -> "Learner":
-        """Return a learner with the same settings on other data, and with another `alpha` if one is given."""
-        own = {self.strength.name: self.strength.setting} if alpha is None else {"alpha": alpha}
-        return Learner(
-            X,
-            y,
-            loss=self.row_loss,
-            penalty=self.penalty,
-            mean=self.is_mean,
-            fit_intercept=self.fit_intercept,
-            intercept_scaling=self.intercept_scaling,
-            standardise=Scaler(*self.scaler[:2]) if self.scaler else False,
-            sample_weight=sample_weight,
-            name=self.name,
-            **own,
-        )
 
     def reweighted(self, sample_weight: Any) -> "Learner":
         other, sources = copy(self), (self.X, self.y, _read_weights(sample_weight))

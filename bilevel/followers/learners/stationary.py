@@ -106,10 +106,6 @@ class StationaryPoint:
         """The same for g = Zᵀ (`hessian_weights` × a change in the scores). It differs only at kinks."""
         return self.solve_hessian(gradient)
 
-    def solve(self, vectors: Array) -> Array:
-        """Return H⁻¹ @ vectors in the coordinates of `theta`, for shape (p,) or (p, m)."""
-        return self.to_theta(self.solve_hessian(self.pull_theta(vectors)))
-
     def to_theta(self, inner: Array) -> Array:
         """Map `inner`, perhaps with a last axis of several, to the coordinates of `theta`."""
         extra, outputs = inner.shape[self.inner.ndim :], self.intercept.size

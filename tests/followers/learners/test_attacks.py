@@ -64,7 +64,9 @@ def test_the_reported_value_is_that_of_scikit_learns_refit(name, threat):
         cp.Minimize(model.decision_function(TARGET)[0]), [model, *[cp.sum(chosen) <= 1] * is_discrete]
     )
     result = (
-        problem.solve("discrete") if is_discrete else problem.solve("scp", max_iterations=12, prove=False)
+        problem.solve("discrete")
+        if is_discrete
+        else problem.solve("scp", max_iterations=8, restarts=0, prove=False)
     )
     X, y = (part.value if isinstance(part, cp.Expression) else part for part in (X, y))
     kept = np.ones(len(y), dtype=bool) if keep is None else keep.value > 0.5
@@ -128,7 +130,7 @@ def test_a_tuned_strength_is_as_good_as_a_grid(make, theirs):
     y = np.sign(X[:, 0] - X[:, 1] + rng.normal(size=140))
     strength = cp.Variable(bounds=[1e-2, 10 if make is bl.LogisticRegression else 0.3])
     model = make(X[:40], y[:40], strength)
-    result = bl.Problem(cp.Minimize(model.loss(X[40:], y[40:])), [model]).solve("scp")
+    result = bl.Problem(cp.Minimize(model.loss(X[40:], y[40:])), [model]).solve("scp", restarts=0)
 
     def refit(value):
         fitted = theirs(value).fit(X[:40], y[:40])

@@ -22,8 +22,6 @@ class Facts:
         name: Set if ℓ is exactly "squared", "logistic", "multinomial" or "hinge", which have own formulas.
         is_nonnegative: ℓ ≥ 0.
         is_least_at_label: ℓ' ≤ 0 below f = y and ℓ' ≥ 0 above. Neither is 0, except beyond a class's margin.
-        curvature_bound: At least ℓ″.
-        third_derivative_bound: At least |ℓ‴|.
         self_concordance: At least |ℓ‴| / ℓ″.
         decrease_share: At least ℓ'(f) (c - f) / ℓ(c), for any c; in a classification, for c = 0.
             1 will do for a nonnegative loss. It bounds the weights of a penalised fit.
@@ -32,8 +30,6 @@ class Facts:
     name: str | None = None
     is_nonnegative: bool = False
     is_least_at_label: bool = False
-    curvature_bound: float | None = None
-    third_derivative_bound: float | None = None
     self_concordance: float | None = None
     decrease_share: float | None = None
 

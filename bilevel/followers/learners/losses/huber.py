@@ -17,7 +17,7 @@ class Huber(ResidualLoss):
 
     threshold: float = 1.0
 
-    facts = Facts(is_nonnegative=True, is_least_at_label=True, curvature_bound=2.0, decrease_share=1.0)
+    facts = Facts(is_nonnegative=True, is_least_at_label=True, decrease_share=1.0)
     formula, derivative_formula = "huber(fᵢ - yᵢ, M)", "2 clip(fᵢ - yᵢ, -M, M)"
 
     def __post_init__(self) -> None:

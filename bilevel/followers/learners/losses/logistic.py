@@ -17,8 +17,6 @@ class Logistic(Loss):
     facts = Facts(
         "logistic",
         is_nonnegative=True,
-        curvature_bound=0.25,
-        third_derivative_bound=0.09623,  # 1/(6√3), rounded up.
         self_concordance=1.0,
         decrease_share=0.402,  # m σ(-m) ≤ 0.2785 < 0.402 log 2.
     )

@@ -17,7 +17,7 @@ class Probit(MarginLoss):
     It has no cvxpy form: `cp.log_normcdf` is an approximation, good to about two digits.
     """
 
-    facts = Facts(is_nonnegative=True, curvature_bound=1.0, decrease_share=1.0)
+    facts = Facts(is_nonnegative=True, decrease_share=1.0)
     definitions = ("φ(m) = -log Φ(m)",)
 
     def phi(self, u: Array) -> Array:

@@ -18,8 +18,6 @@ class Squared(ResidualLoss):
         "squared",
         is_nonnegative=True,
         is_least_at_label=True,
-        curvature_bound=2.0,
-        third_derivative_bound=0.0,
         self_concordance=0.0,
         decrease_share=0.5,
     )

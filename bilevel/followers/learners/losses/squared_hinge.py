@@ -14,7 +14,7 @@ from bilevel.followers.learners.losses.scalar import MarginLoss
 class SquaredHinge(MarginLoss):
     """max(0, 1 - y f)²."""
 
-    facts = Facts(is_nonnegative=True, is_least_at_label=True, curvature_bound=2.0, decrease_share=0.5)
+    facts = Facts(is_nonnegative=True, is_least_at_label=True, decrease_share=0.5)
     definitions = ("φ(m) = max(0, 1 - m)²",)
 
     def phi(self, u: Array) -> Array:
