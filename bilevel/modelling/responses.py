@@ -31,7 +31,7 @@ class Responses(Response):
         accuracy: float = 0.0,
         seconds: float | None = None,
     ) -> None:
-        self.form = form
+        self.form, self.level = form, level
         self.leader_point: Point = {variable: leader_point[variable] for variable in form.leaders}
         self.point = dict(self.leader_point)
         self.parts: list[Response] = []

@@ -37,7 +37,7 @@ _TEST_STEPS = 50
 
 
 @dataclass(frozen=True)
-class Options:
+class GradientOptions:
     """The options of "gradient".
 
     Attributes:
@@ -84,7 +84,7 @@ class GradientDescent:
         failure: Why the steps could not go on, if so.
     """
 
-    def __init__(self, first: Iterate, run: Run, options: Options) -> None:
+    def __init__(self, first: Iterate, run: Run, options: GradientOptions) -> None:
         self.run, self.options = run, options
         self._kind = _PrintedIterate if options.printed_jacobian else Iterate
         self.iterate: Iterate = self._kind(first.model, first.responses)
@@ -162,7 +162,7 @@ class GradientDescent:
         return a
 
 
-def solve(form: Form, run: Run, options: Options) -> Proposal:
+def solve(form: Form, run: Run, options: GradientOptions) -> Proposal:
     """Take the steps from the most promising start."""
     learner = as_learner(form.followers[0]) if len(form.followers) == 1 else None
     if options.printed_jacobian and (learner is None or learner.family != "hinge"):
@@ -187,7 +187,7 @@ def _is_local(form: Form, run: Run) -> bool:
     """A stationary point may be a saddle, a kink or a plateau, so put the best point to the test of "scp"."""
     inner = run.silent(run.best or run.start)
     with suppress(TooLargeError):
-        verdict = scp.solve(form, inner, scp.Options(max_iterations=_TEST_STEPS, smoothing=False))
+        verdict = scp.solve(form, inner, scp.ScpOptions(max_iterations=_TEST_STEPS, smoothing=False))
         return verdict.status == Status.LOCAL and relative_gap(run.best_value, inner.best_value) <= scp.GAIN
     return False
 
@@ -197,7 +197,7 @@ METHOD = Method(
     summary="Mei and Zhu's projected gradient with steps a/t; local",
     obstacle=local_obstacle,
     solve=solve,
-    options=Options,
+    options=GradientOptions,
     reservation=lambda form: "it is the paper's baseline, and scp does better",
     takes_solver=True,
     takes_start=True,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Protocol, TypeVar
 
-from bilevel.errors import ModelError
+from bilevel.errors import ModelError, SolverError
 from bilevel.methods.local.starts import Starts
 from bilevel.methods.local.steps.iterate import Iterate
 
@@ -43,8 +43,8 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
         restarts = 0 if run.has_own_start else _FEW_RESTARTS if starts.model.has_dear_fits else _RESTARTS
     if not (is_immediate and restarts):
         yield begin(starts.first())
-    if not restarts or run.expired:
-        return
+        if not restarts or run.expired:
+            return
     ranking: list[tuple[tuple[float, float], C]] = []
 
     def enter(start: Iterate) -> None:
@@ -60,7 +60,7 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
     further = starts.further(first, lambda: ranking[0][1].iterate if ranking else first)
     for start in islice(further, 0 if run.expired else restarts):
         # A start may lie where some atom has no derivative, as the entropy has none at 0.
-        with suppress(ModelError):
+        with suppress(ModelError, SolverError):
             if start is not None:
                 enter(start)
         if run.expired:

@@ -32,10 +32,11 @@ class Starts:
 
     Attributes:
         point: The given start; None if the constraints admit no point.
+        level: The level of smoothing at which further starts are solved.
     """
 
-    def __init__(self, model: StepModel, run: Run) -> None:
-        self.model, self.run = model, run
+    def __init__(self, model: StepModel, run: Run, level: int | None = None) -> None:
+        self.model, self.run, self.level = model, run, level
         self._rng, self._project = np.random.default_rng(run.seed), RegionProjection(model, run)
         self.point = self._project.of_start()
 
@@ -83,22 +84,24 @@ class Starts:
 
     def further(self, first: Iterate, best: Callable[[], Iterate]) -> Iterator[Iterate | None]:
         """Yield starts without end, the most informed first; None where a follower has no solution."""
-        yield self._highest_loss(first) or self.near(first, 1.0)
+        yield self._highest_loss(first) or self.near(first, 1.0, self.level)
         for number in count(1):
             if not self.inserted:
-                yield self.near(first, 10 ** self._rng.uniform(-1, 1))
+                yield self.near(first, 10 ** self._rng.uniform(-1, 1), self.level)
             elif number % _FRESH and any(
                 variable.ndim and variable.shape[0] > 1 for variable in self.inserted
             ):
                 yield self._concentrated(best())
             else:
                 drawn = unattacked(self.model.form, int(self._rng.integers(2**31)))
-                yield self._inside(drawn, first)
+                yield self._inside(drawn, first, self.level)
 
-    def near(self, here: Iterate, share: float) -> Iterate | None:
+    def near(self, here: Iterate, share: float, level: int | None = None) -> Iterate | None:
         """Return a random point at about `share` of the natural length from `here`."""
         move = random_move(here, self._rng)
-        return self._inside({v: value + share * move[v] for v, value in here.leader.items()}, here, share**2)
+        return self._inside(
+            {v: value + share * move[v] for v, value in here.leader.items()}, here, level, share**2
+        )
 
     def at(self, point: Point, warm: Iterate, level: int | None = None, gain: float = 1.0) -> Iterate | None:
         """Solve the followers at `point`, if they have a solution, well enough to see a relative `gain`."""
@@ -116,12 +119,12 @@ class Starts:
         except (NoResponseError, SolverError):
             return None
 
-    def _inside(self, point: Point, warm: Iterate, gain: float = 1.0) -> Iterate | None:
+    def _inside(self, point: Point, warm: Iterate, level: int | None, gain: float = 1.0) -> Iterate | None:
         try:
             inside = self._project(point)
         except (ModelError, SolverError):
             return None
-        return None if inside is None else self.at(inside, warm, gain=gain)
+        return None if inside is None else self.at(inside, warm, level, gain)
 
     def _highest_loss(self, first: Iterate) -> Iterate | None:
         """Return the rows in the region that the first fit suits worst (Steinhardt, Koh and Liang 2017).
@@ -138,7 +141,7 @@ class Starts:
             direction = slope / self.model.metric[variable]
             lengths = np.sqrt(np.sum(slope * direction, axis=tuple(range(1, variable.ndim)), keepdims=True))
             far[variable] = far[variable] + _FAR * size * direction / np.where(lengths > 0, lengths, 1.0)
-        return self._inside(far, first) if slopes else None
+        return self._inside(far, smoothed, self.level) if slopes else None
 
     def _concentrated(self, here: Iterate) -> Iterate | None:
         """Copy one inserted row over half of the others.
@@ -148,4 +151,4 @@ class Starts:
         height = max(variable.shape[0] for variable in self.inserted if variable.ndim)
         rows = np.where(self._rng.random(height) < 0.5, self._rng.integers(height), np.arange(height))
         copies = {v: here.leader[v][rows] for v in self.inserted if v.shape[:1] == (height,)}
-        return self._inside(here.leader | copies, here)
+        return self._inside(here.leader | copies, here, self.level)

@@ -51,11 +51,11 @@ def test_every_spelling_takes_the_same_path():
 
 
 def test_shuffled_rows_mirrored_labels_and_maximising_cost_the_same():
-    expected = soft_attack(lambda D: 0.05 * cp.sum_squares(D))[1].solve("scp").value
+    expected = soft_attack(lambda D: 0.05 * cp.sum_squares(D))[1].solve("scp", prove=False).value
     order = np.random.default_rng(0).permutation(len(Y))
     _, mirrored = soft_attack(lambda D: 0.05 * cp.sum_squares(D), X0=X0[order], y=-Y[order], target=-TARGET)
     flipped = bl.Problem(cp.Maximize(-mirrored.objective.expr), mirrored.constraints)
-    assert flipped.solve("scp").value == pytest.approx(-expected, rel=1e-6)
+    assert flipped.solve("scp", prove=False).value == pytest.approx(-expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_shuffled_rows_mirrored_labels_and_maximising_cost_the_same():
 )
 def test_no_nearby_point_beats_the_answer(effort):
     X, problem = soft_attack(effort)
-    result = problem.solve("scp")
+    result = problem.solve("scp", prove=False)
     assert result.status == "local"
 
     def truth(data):
@@ -105,7 +105,7 @@ def test_hard_goals_on_other_learners(learner, effort):
     model = getattr(bl, learner)(X, y)
     result = bl.Problem(
         cp.Minimize(effort(X - data)), [model, model.coef[0] <= 0, cp.abs(X - data) <= 2]
-    ).solve("scp")
+    ).solve("scp", prove=False)
     assert result.status == "local"
     coef = svm_refit(X.value, y)[0] if learner == "SVM" else least_squares_refit(X.value, y)
     assert coef[0] <= 1e-5
@@ -186,7 +186,7 @@ def test_the_gradient_method_takes_the_papers_steps():
     result = problem.solve("gradient", step=0.5, max_iterations=3)
     np.testing.assert_allclose(X.value, by_hand, atol=1e-8)
     assert result.status == "feasible"
-    assert problem.solve("scp").value < result.value
+    assert problem.solve("scp", prove=False).value < result.value
 
 
 def test_a_step_too_large_for_cvxpy_is_refused_with_its_size():
@@ -201,7 +201,9 @@ def test_an_svm_is_pinned_inside_a_box():
     X, target = cp.Variable(data.shape), np.array([0.1, 0.5, 0.5, 0.7])
     svm = bl.SVM(X, y)
     limits = [svm, svm.coef == target, cp.abs(X - data) <= 2]
-    assert bl.Problem(cp.Minimize(cp.sum_squares(X - data)), limits).solve("scp").status == "local"
+    assert (
+        bl.Problem(cp.Minimize(cp.sum_squares(X - data)), limits).solve("scp", prove=False).status == "local"
+    )
     np.testing.assert_allclose(svm_refit(X.value, y)[0], target, atol=1e-5)
 
 
@@ -209,7 +211,9 @@ def test_a_feature_is_pushed_just_out_of_a_lasso():
     data, y = regression()
     X = cp.Variable(data.shape)
     lasso = bl.Lasso(X, y, alpha=0.2)
-    result = bl.Problem(cp.Minimize(cp.sum_squares(X - data)), [lasso, lasso.coef[0] == 0]).solve("scp")
+    result = bl.Problem(cp.Minimize(cp.sum_squares(X - data)), [lasso, lasso.coef[0] == 0]).solve(
+        "scp", prove=False
+    )
     assert result.status == "local"
     refit = Lasso(alpha=0.2, tol=1e-12)
     assert refit.fit(X.value, y).coef_[0] == pytest.approx(0, abs=1e-5)
@@ -220,7 +224,7 @@ def test_inserted_rows_meet_linear_limits_that_the_start_breaks():
     rows, axis = cp.Variable((5, 4), bounds=[-3, 3]), np.ones(4)
     model = bl.LogisticRegression(cp.vstack([X0, rows]), np.append(Y, np.ones(5)))
     limits = [model, rows @ axis >= 1, rows @ axis <= 2]
-    result = bl.Problem(cp.Maximize(model.loss(X_VAL, Y_VAL)), limits).solve("scp")
+    result = bl.Problem(cp.Maximize(model.loss(X_VAL, Y_VAL)), limits).solve("scp", prove=False)
     assert result.status == "local"
     assert np.all(np.abs(rows.value @ axis - 1.5) <= 0.5 + 1e-6)
 
@@ -231,13 +235,13 @@ def test_the_training_loss_is_maximised_from_its_own_minimum():
     ols = bl.OLS(data, y, sample_weight=weights)
     limits = [ols, cp.sum(weights) == len(y), -cp.sum(cp.entr(weights)) <= 2]
     problem = bl.Problem(cp.Maximize(ols.loss(data, y)), limits)
-    assert problem.solve("scp").value > 1.02 * problem.evaluate({weights: 1}).value
+    assert problem.solve("scp", prove=False).value > 1.02 * problem.evaluate({weights: 1}).value
 
 
 def test_crossed_bounds_are_infeasible():
     X, problem = soft_attack(cp.sum_squares)
     assert (
-        bl.Problem(problem.objective, [*problem.constraints, X >= 1, X <= 0]).solve("scp").status
+        bl.Problem(problem.objective, [*problem.constraints, X >= 1, X <= 0]).solve("scp", prove=False).status
         == "infeasible"
     )
 
@@ -265,7 +269,7 @@ def test_a_goal_on_the_training_loss_has_no_slope_at_the_start():
     ols, clean = bl.OLS(X, y + delta), np.mean((bl.OLS(X, y).fit().predict(X) - y) ** 2)
     problem = bl.Problem(cp.Minimize(cp.sum_squares(delta)), [ols, ols.loss(X, y) >= clean + 2])
     # The loss rises by the mean square of delta's projection on the columns.
-    assert problem.solve("scp").value == pytest.approx(2 * len(y), rel=1e-5)
+    assert problem.solve("scp", prove=False).value == pytest.approx(2 * len(y), rel=1e-5)
 
 
 def test_variable_weights_need_no_stated_sign():
@@ -275,7 +279,7 @@ def test_variable_weights_need_no_stated_sign():
         weights = cp.Variable(len(y), nonneg=nonneg)
         ridge = bl.Ridge(X, y, sample_weight=weights)
         problem = bl.Problem(cp.Minimize(cp.sum_squares(weights - 1)), [ridge, ridge.coef[0] <= 0.3])
-        values.append(problem.solve("scp").value)
+        values.append(problem.solve("scp", prove=False).value)
     assert values[0] == values[1] and weights.value.min() == 0
 
 
@@ -303,7 +307,9 @@ def test_a_goal_on_an_svm_costs_the_same_in_any_unit():
         X = cp.Variable(X0.shape)
         svm = bl.SVM(X, Y, C=1 / unit**2)
         effort = cp.sum_squares(X - unit * X0) / unit**2
-        values.append(bl.Problem(cp.Minimize(effort), [svm, svm.coef[3] <= 0]).solve("scp").value)
+        values.append(
+            bl.Problem(cp.Minimize(effort), [svm, svm.coef[3] <= 0]).solve("scp", prove=False).value
+        )
     # Rounding leads the two descents past different kinks.
     assert values[1] == pytest.approx(values[0], rel=0.05)
 
@@ -325,7 +331,34 @@ def test_inserted_rows_meet_a_goal_that_the_first_descent_misses():
     new = cp.Variable((4, 4))
     svm = bl.SVM(cp.vstack([np.round(rows), new]), labels)
     problem = bl.Problem(cp.Minimize(cp.sum_squares(new)), [svm, svm.coef[0] <= -0.01])
-    # Only the restarts depend on the seed. Each succeeds about half the time, and which do turns on rounding.
-    assert any(problem.solve(seed=seed).solution for seed in range(3))
+    assert problem.solve(prove=False).solution
     refit = SVC(kernel="linear", tol=1e-9).fit(np.vstack([np.round(rows), new.value]), labels)
     assert refit.coef_[0, 0] < -0.01 + 1e-4
+
+
+def test_a_bound_on_every_change_is_the_largest_change():
+    X, bound = cp.Variable(X0.shape), cp.Variable(nonneg=True)
+    model = bl.LogisticRegression(X, Y)
+    goal = [model, model.coef[0] <= 0]
+    largest = bl.Problem(cp.Minimize(cp.max(cp.abs(X - X0))), goal).solve()
+    result = bl.Problem(cp.Minimize(2 * bound), [*goal, cp.abs(X - X0) <= bound]).solve()
+    assert (result.status, result.solver) == ("local", None)
+    assert [bound.value, np.abs(X.value - X0).max()] == pytest.approx([largest.value] * 2, rel=1e-5)
+    assert logistic_refit(X.value, Y)[0][0] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_slab_that_misses_the_box_is_infeasible():
+    rows = cp.Variable((2, 4), bounds=[0, 1])
+    model = bl.LogisticRegression(cp.vstack([X0, rows]), np.append(Y, [1, -1]))
+    problem = bl.Problem(cp.Maximize(model.loss(X0, Y)), [model, cp.sum(rows, axis=1) >= 5])
+    assert problem.solve("scp").status == "infeasible"
+
+
+def test_a_goal_on_too_many_weights_for_their_gram_matrix_costs_the_same(monkeypatch):
+    X = cp.Variable(X0.shape)
+    model = bl.LogisticRegression(X, Y)
+    problem = bl.Problem(cp.Minimize(cp.sum_squares(X - X0)), [model, cp.norm(model.coef - TARGET) <= 0.8])
+    expected = problem.solve("scp", prove=False).value
+    monkeypatch.setattr("bilevel.methods.local.steps.model._MOST_OUTPUTS", 3)
+    monkeypatch.setattr("bilevel.modelling.responses.Responses.gram", None)
+    assert problem.solve("scp", prove=False).value == pytest.approx(expected, rel=1e-4)

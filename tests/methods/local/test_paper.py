@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("data_dir")
 
 def solved(script, method):
     problem = runpy.run_path(str(Path(__file__).parents[3] / "problems" / f"{script}.py"))["problem"]()
-    return problem.solve(method), problem.leader_variables()[0].value
+    return problem.solve(method, prove=method != "scp"), problem.leader_variables()[0].value
 
 
 @pytest.mark.parametrize("method", ["closed_form", "convex"])

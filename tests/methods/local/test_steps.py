@@ -8,7 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bilevel as bl
+from bilevel.expressions.terms import Term
 from bilevel.methods.local.steps import low_rank
+from bilevel.methods.local.steps.efforts import read_effort
 from bilevel.methods.local.steps.general import GeneralStepper
 from bilevel.methods.local.steps.iterate import Iterate
 from bilevel.methods.local.steps.low_rank import LowRankStepper, low_rank_stepper
@@ -147,3 +149,18 @@ def test_a_step_that_is_compiled_once_equals_one_that_is_compiled_afresh(solver,
     afresh = problem.solve("scp", solver=solver, max_iterations=4, restarts=0)
     assert len(once.history) == 5
     np.testing.assert_allclose(once.solution[new], afresh.solution[new], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "effort",
+    [
+        lambda D: cp.norm(D, "inf"),
+        lambda D: cp.norm(D, 1),
+        lambda D: cp.max(cp.sum(cp.abs(D), axis=1)),
+        lambda D: cp.max(D),
+        lambda D: cp.max(cp.huber(D)),
+        lambda D: cp.sum(cp.huber(cp.norm(D, 2, axis=1))),
+    ],
+)
+def test_an_effort_that_only_looks_separable_is_not_read_as_one(effort):
+    assert read_effort(Term(1.0, effort(cp.Variable(X0.shape) - X0))) is None

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import cvxpy as cp
 import numpy as np
 
-from bilevel.errors import MethodError, ModelError, TooLargeError
+from bilevel.errors import MethodError, ModelError, SolverError, TooLargeError
 from bilevel.methods.base import Method, Proposal, Run
+from bilevel.methods.local.epigraph import without_epigraph
 from bilevel.methods.local.race import finalists
 from bilevel.methods.local.scp.descent import LEEWAY, ScpDescent, StepBudget
 from bilevel.methods.local.starts import Starts
@@ -21,6 +22,8 @@ from bilevel.result import Status
 
 #: The default tolerances. The finer is for few leader entries: steps are cheap, and users read the digits.
 _TOLERANCE, _FINE_TOLERANCE, _FEW_ENTRIES = 1e-6, 1e-9, 20
+#: Among the kinks of a large fit, steps only creep. The benchmark with a sphere and a slab needs this.
+_KINKED_TOLERANCE = 1e-3
 #: An answer is perturbed by this share of the natural length, and steps follow however little they promise.
 _PERTURBATION, _ESCAPE_STEPS = 1e-2, 8
 #: It is "local" if they gain less than this share of the objective.
@@ -35,7 +38,7 @@ _PLATEAU = (
 
 
 @dataclass(frozen=True)
-class Options:
+class ScpOptions:
     """The options of "scp".
 
     Attributes:
@@ -56,14 +59,14 @@ class Options:
             raise MethodError("max_iterations, tolerance and restarts must be at least 0.")
 
 
-def solve(form: Form, run: Run, options: Options) -> Proposal:
+def solve(form: Form, run: Run, options: ScpOptions) -> Proposal:
     """Descend from the most promising start, and test whether the answer is a local optimum."""
     require_budget(form)
-    starts, budget = Starts(StepModel(form), run), StepBudget(run, options.max_iterations)
-    if starts.point is None:
-        return NO_POINT
-    tolerance = _default_tolerance(form, run) if options.tolerance is None else options.tolerance
+    model, budget = StepModel(form), StepBudget(run, options.max_iterations)
     levels = max((len(follower.stages) for follower in form.followers), default=0) * options.smoothing
+    if (starts := Starts(model, run, 0 if levels else None)).point is None:
+        return NO_POINT
+    tolerance = _default_tolerance(model, run) if options.tolerance is None else options.tolerance
     for descent in finalists(starts, lambda start: ScpDescent(start, budget, levels), options.restarts):
         descent.finish(tolerance)
         if not budget.remains or (run.best is not None and _has_progressed(run, descent)):
@@ -85,7 +88,10 @@ def solve(form: Form, run: Run, options: Options) -> Proposal:
     return Proposal(Status.FEASIBLE, point, solver=descent.stepper.solver, notes=notes)
 
 
-def _default_tolerance(form: Form, run: Run) -> float:
+def _default_tolerance(model: StepModel, run: Run) -> float:
+    form = model.form
+    if model.has_dear_fits and any(follower.smoothing_schedule for follower in form.followers):
+        return _KINKED_TOLERANCE
     if sum(variable.size for variable in form.leaders) <= _FEW_ENTRIES:
         return _FINE_TOLERANCE
     distances = [*form.effort.penalties, *(ball.distance for ball in form.region.balls)]
@@ -121,8 +127,8 @@ def _settle(descent: ScpDescent, starts: Starts, tolerance: float) -> tuple[ScpD
             # A smooth descent that has come some way ends at a saddle only by chance.
             return descent, None
         if (nearby := starts.near(descent.iterate, _PERTURBATION)) is not None:
-            with suppress(ModelError):  # Some atom may have no derivative there.
-                ScpDescent(nearby, budget).descend(0.0, _ESCAPE_STEPS)
+            with suppress(ModelError, SolverError):  # Some atom may have no derivative there.
+                ScpDescent(nearby, budget).descend(tolerance, _ESCAPE_STEPS, escapes=True)
         if descent.is_best(gain) and budget.remains:
             is_plateau = not has_progressed and starts.is_plateau(descent.iterate)
             return descent, _PLATEAU if is_plateau else None
@@ -146,8 +152,8 @@ METHOD = Method(
     name="scp",
     summary="sequential convexification around implicit gradients; local",
     obstacle=local_obstacle,
-    solve=solve,
-    options=Options,
+    solve=without_epigraph(solve),
+    options=ScpOptions,
     takes_solver=True,
     takes_start=True,
 )

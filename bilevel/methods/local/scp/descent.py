@@ -12,18 +12,23 @@ from bilevel.methods.local.race import TRIAL_STEPS
 from bilevel.methods.local.repair import repair
 from bilevel.methods.local.scp.metric import AdaptiveMetric
 from bilevel.methods.local.steps.iterate import Iterate
+from bilevel.methods.local.steps.lengths import region_size
 from bilevel.methods.local.steps.setup import NO_BUDGET, choose_stepper, first_weights
 from bilevel.methods.local.steps.step import StepSolution
-from bilevel.modelling.evaluation import determines_goal
 from bilevel.modelling.responses import Responses
+from bilevel.modelling.start import into_region
 
 #: Without goals, a step must beat the worst of this many recent values, as spectral step lengths need.
 #: With 1, the benchmark's inserted rows take twice the fits.
 _MEMORY = 5
 #: The tolerance and the most steps for a smoothed follower, whose optimum is only the next stage's start.
 _ROUGH_TOLERANCE, _ROUGH_STEPS = 3e-5, 40
+#: The tolerance in the race, which needs only a ranking.
+_TRIAL_TOLERANCE = 1e-3
 #: A descent ends at a kink after this many steps that gain nothing, or after a line search as short as this.
 _IDLE_STEPS, _SHORTEST = 3, 1e-6
+#: The shares by which an attack that just misses its goal is lengthened.
+_OVERSHOOTS = (1e-4, 1e-3, 1e-2, 1e-1)
 #: The relative violation that a step may cause.
 LEEWAY = 0.3
 
@@ -51,14 +56,15 @@ class StepBudget:
 class ScpDescent:
     """The state that carries over from step to step and from stage to stage.
 
-    `first` is on the true followers, and `levels` is the number of smoothed stages before them.
+    `levels` is the number of smoothed stages. `first` is on the true followers, or on the first of those.
     """
 
     def __init__(self, first: Iterate, budget: StepBudget, levels: int = 0) -> None:
-        self.iterate, self.budget, self.run, self.levels = first, budget, budget.run, levels
+        self.budget, self.run, self.levels = budget, budget.run, levels
         self.stepper = choose_stepper(first.model, self.run.solver)
-        #: The level of smoothing; None for the true followers.
-        self.level: int | None = None
+        if first.responses.level is not None:
+            first = Iterate(first.model.rounded(first.responses.level), first.responses)
+        self.iterate = first
         self._metric = AdaptiveMetric(first.model)
         self.weights = first_weights(first)._replace(metric=self._metric.weights)
         self.sizes = first.requirement_sizes()
@@ -69,6 +75,11 @@ class ScpDescent:
         self.first_value, self._leeway = first.value, np.inf
         self._accuracy = first.model.fit_accuracy(1.0)
         self._record(first)
+
+    @property
+    def level(self) -> int | None:
+        """The level of smoothing; None for the true followers."""
+        return self.iterate.responses.level
 
     @property
     def violation(self) -> float:
@@ -91,15 +102,12 @@ class ScpDescent:
         return is_feasible and self.iterate.value <= self.run.best_value + slack
 
     def trial(self) -> tuple[float, float]:
-        """Take a few first-stage steps, outside the budget. Return its violation and the true value."""
+        """Take a few steps in the first stage, outside the budget. Return the violation and the value."""
         left = self.budget.steps_left
         self._enter(0 if self.levels else None)
-        self.descend(_ROUGH_TOLERANCE, TRIAL_STEPS)
+        self.descend(_TRIAL_TOLERANCE, TRIAL_STEPS)
         self.budget.steps_left = left
-        true = self._try(self.iterate.leader, None) if self.levels else self.iterate
-        if self.levels and true is not None:
-            self._record(true)
-        return self.violation, np.inf if true is None else true.value
+        return self.violation, self.iterate.value
 
     def finish(self, tolerance: float) -> None:
         """Descend through the smoothed stages, then on the true followers."""
@@ -110,22 +118,38 @@ class ScpDescent:
                 self.descend(max(tolerance, _ROUGH_TOLERANCE), _ROUGH_STEPS)
         smoothed = self.iterate.responses
         self._enter(None)
-        if not (self.levels and form.goals):
+        if self.levels and self.violation > self.run.feasibility_tolerance:
+            self._overshoot()
+        if not (self.levels and form.goals and any(f.smoothing_schedule for f in form.followers)):
             self.descend(tolerance, self.budget.steps_left)
             return
+        # Among the kinks of a loss, steps meet a goal soon or not at all.
         self.descend(tolerance, _ROUGH_STEPS // 3, leeway=0.01)
         if self.is_at_rest or not self.budget.remains:
             return
-        if (point := repair(smoothed, self.run.seconds_left)) is None:
-            self.descend(tolerance, 2 * _ROUGH_STEPS, leeway=0.01)
-        elif (repaired := self._try(point, None)) is not None:
+        point = repair(smoothed, self.run.seconds_left)
+        if point is not None and (repaired := self._try(point, None)) is not None:
             self.iterate = repaired
             self._record(repaired)
             self.is_at_rest = self.is_stalled = self.violation <= self.run.feasibility_tolerance
 
+    def _overshoot(self) -> None:
+        """Record the first feasible point a little further from the start.
+
+        Smoothed stages end just short of a goal, or on a jump of the true fit, from which no step leads away.
+        """
+        here = self.iterate
+        for share in _OVERSHOOTS:
+            further = {v: x + share * (x - self.run.start[v]) for v, x in here.leader.items()}
+            past = None if self.run.expired else self._try(into_region(here.model.form, further), None)
+            if past is not None and past.violation(self.sizes) <= self.run.feasibility_tolerance:
+                self._record(past)
+                self.iterate = here if here.is_determined else past
+                return
+
     def _enter(self, level: int | None) -> None:
         if level != self.level:
-            self.iterate, self.level = self._solved(self.iterate.leader, level), level
+            self.iterate = self._solved(self.iterate.leader, level)
             self._record(self.iterate)
 
     def _solved(self, point: Point, level: int | None, seconds: float | None = None) -> Iterate:
@@ -133,7 +157,7 @@ class ScpDescent:
         if level is not None and level == self.level:
             model = self.iterate.model
         elif level is not None:
-            model = model.rounded(max((f.stages for f in model.form.followers), key=len)[level])
+            model = model.rounded(level)
         return Iterate(
             model,
             Responses(model.form, point, warm=warm, level=level, accuracy=self._accuracy, seconds=seconds),
@@ -141,17 +165,12 @@ class ScpDescent:
 
     def _try(self, point: Point, level: int | None) -> Iterate | None:
         try:
-            trial = self._solved(point, level, self.run.seconds_left)
+            return self._solved(point, level, self.run.seconds_left)
         except (NoResponseError, SolverError):
             return None
-        # Steps converge onto the jumps of a piecewise linear fit, where the goal is undetermined.
-        form, responses = trial.model.form, trial.responses
-        kinked = (pair for pair in zip(form.followers, responses.parts, strict=True) if pair[0].stages)
-        is_valid = level is not None or all(determines_goal(form, *pair, responses.point) for pair in kinked)
-        return trial if is_valid else None
 
     def _record(self, here: Iterate) -> None:
-        is_smoothed = here.model is not self.stepper.model
+        is_smoothed = here.responses.level is not None
         self.run.record(
             here.leader, here.risk, here.effort, here.violation(self.sizes), approximate=is_smoothed
         )
@@ -161,34 +180,38 @@ class ScpDescent:
         return float(sum(np.sum(price * item.excess(level)) for item, price, level in parts))
 
     def _merit(self, iterate: Iterate | None) -> float:
-        if iterate is None or iterate.violation(self.sizes) > self._leeway:
+        if iterate is None or not iterate.is_determined or iterate.violation(self.sizes) > self._leeway:
             return np.inf
         merit = iterate.value + self._penalty(iterate.levels)
         return merit if np.isfinite(merit) else np.inf
 
-    def descend(self, tolerance: float, steps: int, leeway: float = LEEWAY) -> None:
+    def descend(self, tolerance: float, steps: int, leeway: float = LEEWAY, *, escapes: bool = False) -> None:
         """Take at most `steps` steps in this stage.
 
         No step may violate a requirement by more than `leeway`, or than the stage's start does: the prices
         are right only nearby, and far off a cheap point that ignores the goal could look better.
+        A descent that `escapes` takes its steps however little they promise: beside a saddle they are tiny.
         """
         allowed = self.run.feasibility_tolerance if self.level is None else 10 * tolerance
         self._leeway, self.is_at_rest, self.is_stalled = max(leeway, 1.2 * self.violation), False, False
         recent, idle = deque([self.iterate.value], _MEMORY), 0
         for _ in range(steps):
-            if not self.budget.remains or (step := self._step()) is None:
+            if not (self.budget.remains and self.iterate.is_determined) or (step := self._step()) is None:
                 return
             self._update_prices(step)
             merit, before, negligible = self._merit(self.iterate), self.violation, tolerance * self.scale
             model_value = self.iterate.model_value(step)
             promised = merit - model_value - self._penalty(step.levels)
-            if promised <= negligible and before <= allowed / 100:
+            if promised <= (0.0 if escapes else negligible) and before <= allowed / 100:
                 self.is_at_rest = True
                 return
             proximal, accuracy = self.weights.proximal, self._accuracy
             self._accuracy = self.iterate.model.fit_accuracy(promised / self.scale)
             is_only_mending = promised <= negligible and self._mends(step)
-            moved = self._move(step, model_value, merit if self.prices else max(recent), promised)
+            # While the iterate is feasible, a shorter step than this could gain nothing that counts.
+            shortest = negligible / promised if promised > 0 and before <= allowed else 0.0
+            ceiling = merit if self.prices else max(recent)
+            moved = self._move(step, model_value, ceiling, promised, max(shortest, _SHORTEST))
             del step  # It is as large as the data.
             if is_only_mending:
                 # Long steps miss a curved goal again and again, as in the ℓ∞ benchmark.
@@ -198,7 +221,7 @@ class ScpDescent:
                 self.iterate, moved = self._try(self.iterate.leader, self.level) or self.iterate, True
             recent.append(self.iterate.value)
             is_idle = abs(merit - self._merit(self.iterate)) <= negligible and self.violation >= 0.9 * before
-            idle = idle + 1 if is_idle else 0
+            idle = idle + 1 if is_idle and not escapes else 0
             if not moved or idle >= _IDLE_STEPS:
                 self.is_at_rest = self.is_stalled = self.violation <= allowed and not self.run.expired
                 return
@@ -226,7 +249,9 @@ class ScpDescent:
         self.budget.is_infeasible = step is None
         return step
 
-    def _move(self, step: StepSolution, model_value: float, ceiling: float, promised: float) -> bool:
+    def _move(
+        self, step: StepSolution, model_value: float, ceiling: float, promised: float, shortest: float
+    ) -> bool:
         """Shorten the step until the merit is under `ceiling`, and set ρ to the curvature it met."""
         here, proximal = self.iterate, self.weights.proximal
         if here.unpriced_violation > self.run.feasibility_tolerance:
@@ -241,7 +266,7 @@ class ScpDescent:
             proximal = max(2 * error / length, proximal / (4 if error > 0 else 10))
         share, merit = 1.0, self._merit(here)
         while (found := self._merit(trial)) > ceiling - 1e-4 * share * promised or trial is None:
-            if share < _SHORTEST or self.run.expired:
+            if share < shortest or self.run.expired:
                 return False
             # The minimum of the parabola through the two values, with the slope that the model promises.
             curve = found - merit + share * promised
@@ -259,7 +284,7 @@ class ScpDescent:
         self.iterate = trial
         self.budget.steps_left -= 1
         self._record(trial)
-        if trial.value < self.first_value - 1e12 * scale:
+        if trial.value < self.first_value - 1e12 * scale and region_size(trial.model) == np.inf:
             reached = trial.model.form.sense * trial.value
             raise ModelError(f"The objective passed {reached:.1e} and the steps keep growing, {NO_BUDGET}")
         return True

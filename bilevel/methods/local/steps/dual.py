@@ -18,8 +18,13 @@ from bilevel.methods.local.steps.jacobian import OutputJacobian
 from bilevel.methods.local.steps.outer import OuterProblem, OuterSolution
 from bilevel.methods.local.steps.prox import ProxJacobian
 from bilevel.methods.local.steps.separable import Minimiser, SeparableBlock
+from bilevel.solvers.deadline import Deadline
 
 _MOST_ROUNDS = 60
+#: The relative gain, and miss in the outputs, that linear algebra and a cone solver cannot tell from 0.
+_ROUNDING, _SOLVER_NOISE = (1e-13, 1e-9), (1e-9, 1e-4)
+#: The outputs need only meet their priced values to this share of their own move.
+_MISS_SHARE = 1e-6
 
 
 class DualSolution(NamedTuple):
@@ -40,6 +45,7 @@ class StepDual:
     blocks: dict[cp.Variable, SeparableBlock]
     here: Point
     penalties: list[Array]
+    deadline: Deadline
 
     def targets(self, price: Array) -> Point:
         """Return the minimisers of the smooth terms at a price."""
@@ -86,21 +92,23 @@ class StepDual:
     def _solve_by_newton(self, answer: OuterSolution) -> DualSolution:
         outer, jacobian, origin = self.outer, self.jacobian, self.jacobian.outputs
         price, cost, damping = answer.price, self._conjugate(answer), 1e-8
+        least_gain, least_miss = _ROUNDING if outer.is_polyhedral else _SOLVER_NOISE
         for _ in range(_MOST_ROUNDS):
+            self.deadline.check()
             targets = self.targets(price)
             found = self._shrunk(targets)
             outputs = origin + jacobian.push({v: found[v].value - self.here[v] for v in found})
             miss, reach = (
                 np.max(np.abs(outputs - other) / outer.sizes) for other in (answer.outputs, origin)
             )
-            if price is answer.price and miss <= 1e-11 + 1e-6 * reach:
+            if price is answer.price and miss <= 1e-11 + _MISS_SHARE * reach:
                 break
             # With few free entries the Gram matrix is singular; a trace of the unconstrained one repairs it.
             gram = jacobian.gram({v: found[v].jacobian() for v in found}) + damping * self._free_gram
             answer = outer.solve(gram, outputs + gram @ price, self.penalties)
             move, dearer = answer.price - price, self._conjugate(answer) - cost
             first = move @ (outputs - origin) - dearer
-            if first <= 1e-13 * max(outer.objective_scale, abs(cost)) and miss <= 1e-9:
+            if first <= least_gain * max(outer.objective_scale, abs(cost)) and miss <= least_miss:
                 break
             slope = partial(self._ascent, targets=targets, turn=jacobian.pull(move), cost=dearer)
             if first <= 0 or slope(1.0) >= -0.1 * first - 1e-14 * abs(cost) or slope(0.0) <= 0:

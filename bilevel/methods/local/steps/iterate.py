@@ -8,11 +8,13 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
+from bilevel.errors import SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import Trace, value_at
 from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.step import StepSolution
+from bilevel.modelling.evaluation import determines_goal
 from bilevel.modelling.responses import Responses
 from bilevel.modelling.violations import natural_size, violation
 
@@ -73,7 +75,16 @@ class Iterate:
         """Return the worst violation of a requirement, relative to its entry in `sizes`, or of the rest."""
         parts = zip(self.model.requirements, self.levels, sizes, strict=True)
         worst = [float(np.max(item.excess(level) / size)) for item, level, size in parts]
-        return max([self.unpriced_violation, *worst])
+        return max([self.unpriced_violation, *worst]) if self.is_determined else np.inf
+
+    @cached_property
+    def is_determined(self) -> bool:
+        """Whether it is off the jumps of a piecewise linear fit, where the goal is undetermined."""
+        form, responses = self.model.form, self.responses
+        kinked = (pair for pair in zip(form.followers, responses.parts, strict=True) if pair[0].stages)
+        return responses.level is not None or all(
+            determines_goal(form, *pair, responses.point) for pair in kinked
+        )
 
     @cached_property
     def unpriced_violation(self) -> float:
@@ -92,6 +103,8 @@ class Iterate:
         partial: Point = {}
         for expression, weights in seeds:
             accumulate(partial, gradient_at(expression, self.responses.point, weights, trace=self._trace))
+        if not all(np.isfinite(np.sum(part)) for part in partial.values()):
+            raise SolverError("The objective has an infinite slope here. Give a start= inside its domain.")
         slope = {variable: partial[variable] for variable in form.leaders if variable in partial}
         if len(slope) < len(partial):
             accumulate(slope, self.responses.pull(flatten(partial, form.model_variables)))

@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point
+from bilevel.expressions.penalties import read_norm
 from bilevel.expressions.rewriting import affine_parts
 from bilevel.methods.local.steps.dual import StepDual
 from bilevel.methods.local.steps.iterate import Iterate
@@ -13,12 +14,15 @@ from bilevel.methods.local.steps.outer import OuterProblem, OuterSolution
 from bilevel.methods.local.steps.separable import SeparableBlock, read_blocks
 from bilevel.methods.local.steps.step import StepSolution, StepWeights
 from bilevel.methods.local.steps.working_set import solve_on_few_rows
+from bilevel.solvers.deadline import Deadline
 
 #: The most outputs, and entries, that may be held as dense rows of M.
 _MOST_ROWS, _MOST_ENTRIES = 2000, 2e8
 _MOST_LEADER_ROWS = 100
 #: Below this many entries, data are cheap to pass over, or to hand to cvxpy.
 _LARGE = 10_000
+#: Up to this many entries, a solver takes no longer over the whole step than over its outputs.
+_TINY = 100
 
 
 class LowRankStepper:
@@ -57,7 +61,14 @@ class LowRankStepper:
         if self._outer is None:
             sizes = np.concatenate([iterate.size_of(output).ravel() for output in self.outputs])
             self._outer = OuterProblem(self.model, self.outputs, sizes, weights.objective_scale)
-        dual = StepDual(self._outer, self._jacobian(iterate), blocks, iterate.leader, weights.penalties)
+        dual = StepDual(
+            self._outer,
+            self._jacobian(iterate),
+            blocks,
+            iterate.leader,
+            weights.penalties,
+            Deadline.after(seconds),
+        )
         guess = self._last[0] if self._last is not None and self._last[1] is weights.penalties else None
         if self._moves_few_rows:
             point, outputs, answer, _ = solve_on_few_rows(dual, guess, *around(self.model.metric).values())
@@ -89,6 +100,9 @@ def low_rank_stepper(model: StepModel) -> LowRankStepper | str:
     is_quadratic = all(block.is_quadratic for block in blocks.values())
     if sum(row.size for row in rows) > _MOST_LEADER_ROWS or (is_crowded and not is_quadratic):
         return "a term or constraint on the data is no recognised effort, box, ball or slab"
+    norms = [read_norm(term.expression) for term in model.kept]
+    if size <= _TINY and not is_quadratic and any(norm is None or norm.kind == "l2" for norm in norms):
+        return "each round of the dual would call a solver, where the whole step needs one call"
     of_theta = model.follower_outputs([part for part in parts if not form.involves_leader(part)])
     needed, theta_size = (sum(item.size for item in items) for items in (of_theta, form.model_variables))
     uses_theta = needed > 3 and 4 * needed >= theta_size

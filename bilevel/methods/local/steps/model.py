@@ -25,8 +25,10 @@ from bilevel.methods.local.steps.prox import ProxTerm
 from bilevel.methods.local.steps.slabs import Slab, half_spaces, read_slab
 from bilevel.modelling.form import Form
 
-#: What would need more outputs than this is linearised: (if quadratic or a constraint, otherwise).
-_MOST_OUTPUTS = (2000, 300)
+#: A square or a constraint with more outputs than this is linearised: it would need their Gram matrix.
+_MOST_OUTPUTS = 2000
+#: So is any other term of more entries, such as a hinge loss on many rows: it would need a large program.
+_MOST_PIECES = 300
 #: The most entries of a convex constraint that is linearised. Each is a dense row of M.
 _FEW = 20
 #: Past this many rows times parameters, a fit costs more than the rest of a step.
@@ -123,7 +125,7 @@ class StepModel:
         if self.keep == "all" or constraint.size > _FEW:
             return False
         count = sum(output.size for output in self.follower_outputs([constraint]))
-        return count > _MOST_OUTPUTS[0] or (self.keep == "cheap" and _is_exponential(constraint))
+        return count > _MOST_OUTPUTS or (self.keep == "cheap" and _is_exponential(constraint))
 
     @cached_property
     def has_dear_fits(self) -> bool:
@@ -142,11 +144,12 @@ class StepModel:
         largest = sum(effort.value(point[effort.distance.variable]) for effort in self.proximal_efforts)
         return self.form.effort_at(point, with_others=False) + largest
 
-    def rounded(self, width: float) -> "StepModel":
-        """Return the model with each hinge of the linearised risk as a softplus of this width.
+    def rounded(self, level: int) -> "StepModel":
+        """Return the model with each hinge of the linearised risk as a softplus, as wide as this stage.
 
         A maximised hinge loss has no slope from the rows that it has yet to reach. The softplus has.
         """
+        width = max((follower.stages for follower in self.form.followers), key=len)[level]
 
         def softplus(node: Any) -> Any:
             if not isinstance(node, cp.maximum) or len(node.args) != 2:
@@ -173,10 +176,9 @@ class StepModel:
             return False
         if not self.form.involves_model(expression):
             return True
-        is_quadratic = (norm := read_norm(expression)) is not None and norm.kind == "squared"
-        return (
-            sum(part.size for part in self.follower_outputs([expression])) <= _MOST_OUTPUTS[not is_quadratic]
-        )
+        if (norm := read_norm(expression)) is not None and norm.kind == "squared":
+            return sum(part.size for part in self.follower_outputs([expression])) <= _MOST_OUTPUTS
+        return sum(part.size for part in affine_parts(expression)) <= _MOST_PIECES
 
     @cached_property
     def convex_nodes(self) -> list[Any]:

@@ -43,7 +43,7 @@ class OuterProblem:
         self.z = cp.Variable(len(sizes))
         self.terms, self.expressions, _ = model.over(pieces(self.z, outputs))
         self._program: cp.Problem | None = None
-        self._is_polyhedral = all(e.is_affine() for e in self.expressions) and self._read_terms()
+        self.is_polyhedral = all(e.is_affine() for e in self.expressions) and self._read_terms()
 
     def _matrix(self, expression: cp.Expression) -> tuple[Array, Array]:
         mapping = AffineMap(expression)
@@ -75,7 +75,7 @@ class OuterProblem:
 
     def solve(self, gram: Array, unpriced: Array, penalties: list[Array]) -> OuterSolution:
         """Return the answer for G = `gram` and ẑ = `unpriced`."""
-        method = self._solve_polyhedral if self._is_polyhedral else self._solve_conic
+        method = self._solve_polyhedral if self.is_polyhedral else self._solve_conic
         price, outputs, multipliers = method(gram, unpriced, penalties)
         kept, levels = self.parts(outputs)
         requirements = zip(self.model.requirements, penalties, levels, strict=True)
