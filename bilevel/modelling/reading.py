@@ -8,6 +8,8 @@ import cvxpy as cp
 from bilevel.errors import ModelError
 from bilevel.expressions.convexity.spellings import plain_distances
 from bilevel.expressions.inputs import check_constants, check_nesting
+from bilevel.expressions.nodes import holds
+from bilevel.followers.argmin import as_argmin
 from bilevel.followers.base import Follower, OwnedVariable
 from bilevel.modelling.domains import as_written
 from bilevel.modelling.form import Form
@@ -47,15 +49,16 @@ def read_problem(objective: cp.Minimize | cp.Maximize, constraints: Iterable[Any
     ordered, is_cyclic = _in_dependency_order(followers, owners)
     sense = 1 if isinstance(objective, cp.Minimize) else -1
     is_goal = [any(variable.id in owners for variable in item.variables()) for item in plain]
-    limits = tuple(item for item, goal in zip(plain, is_goal, strict=True) if not goal)
+    stated = [*plain, *(item for f in filter(None, map(as_argmin, followers)) for item in f.constraints)]
     for follower in followers:
-        follower.validate_limits(limits)
+        own = {variable.id for variable in follower.variables}
+        follower.validate_limits([item for item in stated if not holds(item, own)])
     return Form(
         sense=sense,
         objective=expression if sense == 1 else -expression,
         followers=tuple(ordered),
         leaders=leaders,
-        limits=limits,
+        limits=tuple(item for item, goal in zip(plain, is_goal, strict=True) if not goal),
         goals=tuple(item for item, goal in zip(plain, is_goal, strict=True) if goal),
         is_cyclic=is_cyclic,
     )

@@ -5,6 +5,7 @@ linear program. For any other it is a local search, from tangent to tangent.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 import cvxpy as cp
@@ -26,8 +27,8 @@ from bilevel.modelling.violations import natural_size
 from bilevel.result import Evaluation
 from bilevel.solvers import Verdict
 
-#: The moves that are tried, as shares of the leader's values. A longer one leaves the wider margin.
-_STEPS = 10.0 ** np.arange(-3, -8.5, -0.5)
+#: The longest move, as a share of the leader's values, and the shares of it that are tried in turn.
+_LONGEST_MOVE, _SHORTENINGS = 1e-3, (1.0, 0.1, 0.01)
 _TANGENTS = 3
 
 
@@ -35,17 +36,19 @@ class WorstTie(NamedTuple):
     """Responses that are as good for the followers as the checked ones, and worse for the leader.
 
     Attributes:
+        opposite: The tie that is best for what fails at `point`.
         value: The objective there, in the problem's own sense; infinite if the ties make it as bad as any.
         failed_goal: A goal that they break, or None.
     """
 
     point: Point
+    opposite: Point
     value: float
     failed_goal: cp.Constraint | None
 
     def describe(self) -> str:
         """Return a note for the result."""
-        note = f"The follower has tied responses. Under the worst tie the value is {self.value:.8g}"
+        note = f"The follower has tied responses. Under the worst tie the value is {self.value:.6g}"
         if self.failed_goal is None:
             return f"{note}."
         return f"{note}, and the goal {text_of(self.failed_goal)} fails."
@@ -53,27 +56,29 @@ class WorstTie(NamedTuple):
 
 def worst_tie(form: Form, found: Evaluation, tolerance: float) -> WorstTie | None:
     """Return the worst tie that was found; None if every tie meets the goals with the same value."""
-    point = dict(found.solution)
+    point, scales = dict(found.solution), dict(found.scales)
     ties = Ties(form, point, {f: f.respond(point) for f in form.followers if f.is_optimistic})
     own = {variable.id for variable in ties.variables}
 
-    def beyond(expression: cp.Expression, level: Array | float) -> tuple[Point, float] | None:
+    def beyond(expression: cp.Expression, level: Array | float) -> tuple[Point, float, cp.Expression] | None:
         if not holds(expression, own):
             return None
-        limit = np.ravel(level + tolerance * natural_size(expression, point, found.scales))
-        for k in _entries_that_move(ties, expression, tolerance, found.scales):
-            worst, height = _highest(ties, shaped(expression, (expression.size,))[k], found.scales)
+        limit = np.ravel(level + tolerance * natural_size(expression, point, scales))
+        for k in _entries_that_move(ties, expression, tolerance, scales):
+            entry = shaped(expression, (expression.size,))[k]
+            worst, height = _highest(ties, entry, scales)
             if height > limit[k]:
-                return worst, height
+                return worst, height, entry
         return None
 
     dearest = beyond(form.objective, form.sense * found.value)
     value = found.value if dearest is None else form.sense * dearest[1]
+    value = 0.0 if abs(value) < tolerance * abs(found.value) else value
     for goal in form.goals:
         for excess in _excesses(goal):
             if (failure := beyond(excess, 0.0)) is not None:
-                return WorstTie(failure[0], value, goal)
-    return None if dearest is None else WorstTie(dearest[0], value, None)
+                return WorstTie(failure[0], _highest(ties, -failure[2], scales)[0], value, goal)
+    return None if dearest is None else WorstTie(dearest[0], point, value, None)
 
 
 def untied(
@@ -87,21 +92,24 @@ def untied(
     """Return a nearby point at which ties do not matter, and whose value is worse by `allowance` at most."""
     direction: Point = {}
     for follower in filter(None, map(as_argmin, form.followers)):
-        accumulate(direction, follower.direction_favouring(found.solution, worst.point))
+        accumulate(direction, follower.direction_favouring(worst.opposite, worst.point))
     here = {variable: found.solution[variable] for variable in form.leaders}
     sizes = {v: _typical_size(here[v]) for v in here if v in direction and v not in form.integers}
-    longest = max((np.abs(size * direction[v]).max() for v, size in sizes.items()), default=0.0)
-    limit = form.sense * found.value + allowance
-    for step in _STEPS / longest if longest else ():
-        moved = into_region(
-            form, here | {v: here[v] + step * size**2 * direction[v] for v, size in sizes.items()}
-        )
-        if is_late():
-            break
-        if value_at(form.objective, {**found.solution, **moved}) > limit:
-            continue
-        trial = evaluate(form, moved, tolerance)
-        if trial.feasible and form.sense * trial.value <= limit and worst_tie(form, trial, tolerance) is None:
+    if not (longest := max((np.abs(size * direction[v]).max() for v, size in sizes.items()), default=0.0)):
+        return None
+
+    def moved(step: float) -> Point:
+        shifts = {v: step / longest * size**2 * direction[v] for v, size in sizes.items()}
+        return into_region(form, here | {v: here[v] + shift for v, shift in shifts.items()})
+
+    # The longest move that the allowance pays for leaves the widest margin for another solver's refit.
+    value, step = form.sense * found.value, _LONGEST_MOVE
+    if (price := value_at(form.objective, {**found.solution, **moved(step)}).item() - value) > allowance:
+        step *= 0.9 * allowance / price
+    for share in takewhile(lambda _: not is_late(), _SHORTENINGS):
+        trial = evaluate(form, moved(share * step), tolerance)
+        is_cheap = trial.feasible and form.sense * trial.value <= value + allowance
+        if is_cheap and worst_tie(form, trial, tolerance) is None:
             return trial
     return None
 

@@ -57,11 +57,11 @@ class Assumptions:
                 # A square or a norm rises where its argument is positive, and falls where it is negative.
                 side = -1 if self._has(arg, -1) else 1
                 args[k] = self._assume(node, self._marked(arg, side), side)
-        if (k := confined_argument(node)) is not None:
-            if is_reciprocal(node) and holds(args[k], self._ids):
-                self.divisors.append(Assumption(node, args[k], 1))
+        if (place := confined_argument(node)) is not None:
+            if is_reciprocal(node) and holds(args[place], self._ids):
+                self.divisors.append(Assumption(node, args[place], 1))
             else:
-                args[k] = self._assume(node, args[k], 1)
+                args[place] = self._assume(node, args[place], 1)
         return node if all(new is old for new, old in zip(args, node.args, strict=True)) else node.copy(args)
 
     def _with_signed_factor(self, node: Any, curvature: int) -> list[cp.Expression]:

@@ -131,8 +131,9 @@ class _Stated:
         outcome = solve_cone_program(self.program, prove=True)
         if outcome.status != Verdict.UNBOUNDED:
             return outcome
-        levelled = self.program.q + _LEEWAY * self._costs * np.sign(outcome.x)
-        if levelled @ outcome.x < 0:
+        ray = np.asarray(outcome.x)
+        levelled = self.program.q + _LEEWAY * self._costs * np.sign(ray)
+        if levelled @ ray < 0:
             return outcome
         return solve_cone_program(replace(self.program, q=levelled), prove=True)
 
@@ -140,7 +141,8 @@ class _Stated:
         """Whether the outcome's Farkas certificate holds even with the leeway."""
         if outcome.status != Verdict.INFEASIBLE:
             return False
-        return bool(self.program.b @ outcome.z + _LEEWAY * self._constants @ np.abs(outcome.z) < 0)
+        certificate = np.asarray(outcome.z)
+        return bool(self.program.b @ certificate + _LEEWAY * self._constants @ np.abs(certificate) < 0)
 
     def multipliers(self, outcome: Outcome) -> Array:
         """Return the outcome's multipliers, in the instance's order."""

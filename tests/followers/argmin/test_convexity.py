@@ -96,6 +96,13 @@ def test_a_sign_that_follows_from_several_constraints():
         follower.solve({x: [0, 0, 1]})
 
 
+def test_a_sign_may_come_from_another_follower():
+    x, z, y = cp.Variable(bounds=[0, 9]), cp.Variable(), cp.Variable()
+    first = bl.Argmin(cp.Minimize((z - x) ** 2), [z >= 1], variables=z)
+    second = bl.Argmin(cp.Minimize(z * y**2 - 4 * y), variables=y)
+    assert bl.Problem(cp.Minimize(y), [second, first]).evaluate({x: 4}).value == pytest.approx(0.5)
+
+
 def test_a_goal_does_not_give_the_follower_a_sign():
     x, y = cp.Variable(bounds=[0, 1]), cp.Variable()
     follower = bl.Argmin(cp.Minimize(y**3), [y >= x - 1], variables=y)

@@ -70,13 +70,12 @@ class WrittenLearner:
             if any(holds(node, {learner.intercept.id}) for node in restated):
                 return False
         weights, y = learner.sample_weight.expression, learner.y.expression
-        if name == "logistic" and learner.fit_intercept:
-            return True  # Without one of the classes, neither has a fit.
-        if not learner.row_loss.is_classification:
-            totals = [cp.sum(weights)] if learner.row_loss.is_residual or not y.variables() else [-1.0]
-        else:
-            totals = [weights @ (1 + y), weights @ (1 - y)]
-        return all(StatedRegion(limits).is_nonneg(cp.Expression.cast(total) - _NO_ROW) for total in totals)
+        if y.variables() and not (learner.row_loss.is_classification or learner.row_loss.is_residual):
+            return False  # The leader's counts may be negative.
+        # Without one of the classes, a logistic loss with an intercept has no minimum either.
+        needs_both = learner.row_loss.is_classification and not (name == "logistic" and learner.fit_intercept)
+        totals = [weights @ (1 + y), weights @ (1 - y)] if needs_both else [cp.sum(weights)]
+        return all(StatedRegion(limits).is_nonneg(total - _NO_ROW) for total in totals)
 
 
 def read_learner(

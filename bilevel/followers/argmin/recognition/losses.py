@@ -83,7 +83,9 @@ def _poisson(curved: Sequence[ScoreTerm], tilt: Array) -> tuple[losses.Loss, Any
     """A constant shift is an exposure: it multiplies the weight, and divides the count."""
     term, slope, weights = _single(curved)
     weights = weights * np.exp(term.rows.constant)
-    require(agree(slope, 1.0) and not term.rows.offsets and np.all((weights > 0) | (tilt == 0)))
+    require(
+        agree(slope, 1.0) and not term.rows.offsets and np.all(np.where(weights > 0, tilt <= 0, tilt == 0))
+    )
     return losses.Poisson(), -tilt / np.where(weights > 0, weights, 1.0), weights
 
 

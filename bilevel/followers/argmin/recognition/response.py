@@ -12,6 +12,7 @@ from bilevel.expressions.values import EvaluationTrace, dense
 from bilevel.followers.argmin.recognition.learner import WrittenLearner
 from bilevel.followers.base import Response
 from bilevel.followers.learners.losses.piecewise import PiecewiseLinear
+from bilevel.followers.learners.response import ModelResponse
 
 #: A row holds the fit at its kink if its multiplier is further than this from both ends of its range.
 _INSIDE = 1e-5
@@ -19,6 +20,8 @@ _INSIDE = 1e-5
 
 class WrittenResponse(Response):
     """The fit at `inputs`, with derivatives by the chain rule through the `meanings`."""
+
+    fit: ModelResponse
 
     def __init__(self, written: WrittenLearner, inputs: Point, warm: Response | None) -> None:
         self._written, self._inputs = written, inputs
