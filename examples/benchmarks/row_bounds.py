@@ -62,7 +62,7 @@ def measure(X: np.ndarray, y: np.ndarray, is_logit: bool) -> dict[str, Any]:
 
     model = learner(1 - (drop := cp.Variable(len(y), boolean=True)))
     goal = np.sign(learner(None).fit().coef[0]) * model.coef[0] <= 0
-    result = bl.Problem(cp.Minimize(cp.sum(drop)), [model, goal]).solve(max_refits=40, max_subsets=0)
+    result = bl.Problem(cp.Minimize(cp.sum(drop)), [model, goal]).solve()
     tracemalloc.start()
     began = time.process_time()
     proved = bl.check_bound(result.certificate, X, y)

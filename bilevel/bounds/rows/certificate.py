@@ -13,6 +13,8 @@ from bilevel.followers.learners.labels import encode, find_classes
 NAME = "changed_rows"
 #: The inner products in a pass over pairs, which take about a second: all pairs of up to 12,000 units.
 PAIRS = 1.5e8
+#: The same under `prove="thorough"`.
+THOROUGH_PAIRS = 30 * PAIRS
 
 
 def as_certificate(problem: RowProblem, found: Floors, sense: int = 1) -> Certificate:

@@ -4,7 +4,7 @@ import numpy as np
 
 from bilevel.arrays import Array, unflatten
 from bilevel.bounds.base import Bound, Certificate, Request
-from bilevel.bounds.rows.certificate import NAME, PAIRS, as_certificate, check
+from bilevel.bounds.rows.certificate import NAME, PAIRS, THOROUGH_PAIRS, as_certificate, check
 from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.statement import RowProblem
 from bilevel.errors import DataError, NoResponseError
@@ -15,9 +15,6 @@ from bilevel.modelling.switches.links import continuous_variables
 from bilevel.modelling.switches.origin import origin_switches
 from bilevel.modelling.switches.outputs import Outputs
 from bilevel.modelling.switches.switches import Switches
-
-#: How many times as many pairs `prove="thorough"` looks at.
-_THOROUGH = 30
 
 
 def row_problem(
@@ -73,7 +70,7 @@ def prove(form: Form, request: Request) -> Certificate | None:
     rows = SwitchedRows(learner, solution_of(clean), switches)
     scales = unflatten(clean.scale(), form.model_variables)
     outputs = Outputs(switches, switches.other_limits, clean.point, scales, 0.0, 0.0)
-    pairs = PAIRS * (_THOROUGH if request.thorough else 1)
+    pairs = THOROUGH_PAIRS if request.thorough else PAIRS
     problem = row_problem(switches, rows, outputs, clean, request.value, pairs)
     return as_certificate(
         problem, floors(problem, rows.X, rows.base.data.y, lambda: request.expired), form.sense

@@ -5,6 +5,7 @@ are solved for through their Schur complement: by factoring it if it is small, e
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ _MOST_FACTORED = 1000
 _SCHUR_FLOOR = 1e-11
 #: Conjugate gradients stop at this relative residual, a few digits above rounding.
 _CG_TOLERANCE = 1e-13
+#: The overlap of the effects is held dense if it has no more numbers than this many columns.
+_HELD_COLUMNS = 4
 #: The relative weight of the rows of a level that has none, so that putting them back can be predicted.
 _ABSENT = 1e-9
 
@@ -124,7 +127,14 @@ class FixedEffects:
         return column - self._first @ (self._first.T @ (self._first_weights * column))
 
     def _whitened_rest(self, rows: Array | slice) -> Array:
-        return (self._rest[rows] - self._first[rows] @ self._overlap) @ self._root
+        if self._first.shape[1] * self._root.shape[1] > _HELD_COLUMNS * len(self._weights):
+            return (self._rest[rows] - self._first[rows] @ self._overlap) @ self._root
+        return self._rest[rows] @ self._root - self._first[rows] @ self._whitened_overlap
+
+    @cached_property
+    def _whitened_overlap(self) -> Array:
+        """It is faster to multiply by, and is held only if it is small."""
+        return self._overlap @ self._root
 
     def _solve(self, column: Array) -> Array:
         """Return the other effects' coefficients for a column that is orthogonal to the largest."""

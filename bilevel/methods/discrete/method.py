@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bilevel.bounds import Certificate
-from bilevel.bounds.rows.certificate import as_certificate
+from bilevel.bounds.rows.certificate import PAIRS, THOROUGH_PAIRS, as_certificate
 from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.switched import row_problem
 from bilevel.errors import MethodError
@@ -89,7 +89,7 @@ def _solve_switches(switches: Switches, run: Run, options: DiscreteOptions) -> P
     """Run the cheap steps first, and stop as soon as the bound meets the best choice."""
     trials = Trials(switches, run)
     search = ExchangeSearch(trials, options.max_refits)
-    _bound_rows(trials)
+    _bound_rows(trials, _EARLY_PAIRS)
     if not trials.is_closed():
         starts = [run.start] if run.has_own_start else []
         if _has_integer_features(switches.form) and trials.takes_fractions:
@@ -99,16 +99,18 @@ def _solve_switches(switches: Switches, run: Run, options: DiscreteOptions) -> P
     solve_program(trials, relaxed=True)
     solve_program(trials, relaxed=False)
     search.improve(trials.is_closed)
+    if run.prove:
+        _bound_rows(trials, THOROUGH_PAIRS if run.prove == "thorough" else PAIRS)
     enumerate_sets(trials, options.max_subsets)
     return _proposal(search)
 
 
-def _bound_rows(trials: Trials) -> None:
+def _bound_rows(trials: Trials, pairs: float) -> None:
     """Take in the bound on changed rows, and refit the sets that it knows to be the best."""
     switches, rows, origin = trials.switches, trials.rows, trials.origin
     if rows is None or origin is None or trials.is_closed():
         return
-    problem = row_problem(switches, rows, trials.outputs, origin.responses, trials.value, _EARLY_PAIRS)
+    problem = row_problem(switches, rows, trials.outputs, origin.responses, trials.value, pairs)
     found = floors(problem, rows.X, rows.base.data.y, lambda: trials.run.expired)
     trials.bounds.raise_to(found.values, as_certificate(problem, found))
     for chosen in found.sets:

@@ -1,10 +1,12 @@
 """The bound on dropped rows: never above brute force, and at least what the published bounds prove."""
 
+import cvxpy as cp
 import formulaic
 import numpy as np
 import pandas as pd
 import pytest
 
+import bilevel as bl
 from bilevel.bounds.rows.dropping import DropGoal, fewest_drops
 from bilevel.followers.learners.fixed_effects import Effect
 from tests.bounds.rows import sweep
@@ -22,12 +24,14 @@ def sign_flip(X, y, column, most, effects=()):
     return fewest_drops(X, y, DropGoal(side * np.eye(X.shape[1])[column], effects=effects), most).bound
 
 
-def test_gaussian_rows_get_more_than_acre_proves():
+def test_a_default_solve_proves_more_than_acre_on_gaussian_rows():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2000, 50))
     y = 0.2 * X[:, 0] + X[:, 1:] @ rng.normal(size=49) + rng.normal(size=2000)
-    # ACRE proves 54, and 145 rows suffice.
-    assert 78 <= sign_flip(X, y, 0, 145) <= 145
+    ols = bl.OLS(X, y, sample_weight=1 - (drop := cp.Variable(2000, boolean=True)))
+    result = bl.Problem(cp.Minimize(cp.sum(drop)), [ols, ols.coef[0] <= 0]).solve(max_refits=4, max_subsets=0)
+    # ACRE proves 54.
+    assert 78 <= result.bound <= result.value
 
 
 def test_a_country_of_eight_rows_does_not_end_the_bound(data_dir):
