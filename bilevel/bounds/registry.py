@@ -11,7 +11,7 @@ from bilevel.bounds.base import Bound, Certificate, Request
 from bilevel.bounds.free import search as free
 from bilevel.bounds.pinned import proof as pinned
 from bilevel.bounds.rows import switched
-from bilevel.errors import InputError
+from bilevel.errors import InputError, ModelError
 from bilevel.modelling.form import Form
 from bilevel.result import Evaluation
 
@@ -44,7 +44,10 @@ def best_certificate(
             break
         if (known is not None and known.name == bound.name) or bound.obstacle(form):
             continue
-        found = bound.prove(form, request)
+        try:
+            found = bound.prove(form, request)
+        except (ModelError, np.linalg.LinAlgError):
+            continue  # An atom without derivatives, or a breakdown, costs the bound and not the attack.
         if found is not None and found.bound > highest:
             best = found if known is None else replace(found, order=known.order)
     return best

@@ -51,18 +51,12 @@ def find_adjoint(
         alpha, steepness = table.caps * (table.responses - margins), table.caps
     w, kappa = np.append(theta[:-1], 0.0), table.mobility
     omega = np.append(table.column_mobility, 0.0)
-    inverse = _inverse(
-        attacked.gram(steepness) + table.ridge * np.diag(np.append(np.ones(X.shape[1]), 0)), table
-    )
+    inverse = _inverse_hessian(attacked, steepness)
     # A move u changes Σ α (z + u, y) by α u - |α'| (w·u)(z + u, y).
     crossed = np.outer(attacked.total(kappa * alpha * steepness), omega * w)
     spread = attacked.gram(kappa * steepness**2) * (omega * w @ w) - crossed - crossed.T
     spread += np.diag(kappa @ alpha**2 * omega)
-    moved = (
-        attacked.total(alpha)
-        - table.total(alpha)
-        - attacked.total(steepness * (margins - table.margins(theta)))
-    )
+    moved = attacked.total(alpha - steepness * (margins - table.margins(theta))) - table.total(alpha)
     gram, undone = inverse @ spread @ inverse, -inverse @ moved
     for _ in range(_ROUNDS):
         if (found := _linearised(outline, gram, undone, price, budget, request)) is None:
@@ -78,8 +72,9 @@ def find_adjoint(
     return Adjoint(weight, weights, gradient, nu, margins, -attacked.margins(nu))
 
 
-def _inverse(hessian: Array, table: EditTable) -> Array:
-    """Invert in the columns' own units. Without an intercept its row and column are 0."""
+def _inverse_hessian(table: EditTable, steepness: Array) -> Array:
+    """Invert the learner's Hessian in the columns' own units. A missing intercept has a row of zeros."""
+    hessian = table.gram(steepness) + table.ridge * np.diag(np.append(np.ones(table.X.shape[1]), 0.0))
     units = np.sqrt(np.diag(hessian))
     units = np.divide(1, units, out=np.zeros(len(units)), where=units > 0)
     units[-1] *= table.has_intercept
@@ -123,9 +118,8 @@ def logistic_multipliers(lagrangian: Lagrangian, adjoint: Adjoint, effort: float
             tilts -= table.signs * room * excess / (room @ (alpha * rest))
         longest = math.sqrt(lagrangian.most_intercept + lagrangian.intercept_per_effort * effort)
         mu = np.concatenate([[0.0, 16 * EPSILON * tau * alpha.sum() / longest], adjoint.mu])
-        yield Multipliers(
-            adjoint.price, adjoint.nu - tau * theta, tau, mu, np.array([adjoint.margins, tilts])
-        )
+        rows = np.array([adjoint.margins, tilts])
+        yield Multipliers(adjoint.price, adjoint.nu - tau * theta, tau, mu, rows)
 
 
 def squares_multipliers(
@@ -133,20 +127,16 @@ def squares_multipliers(
 ) -> Iterator[Multipliers]:
     """Yield the multipliers for several τ and γ; then the best that `trials` more find, with ν scaled too."""
     table, goals = lagrangian.table, lagrangian.goals
-    omega, w, ones = lagrangian.padded(goals.origin, np.ones(len(goals.origin)))
+    omega, w = lagrangian.padded(goals.origin)
     k, alpha = table.mobility / adjoint.price, table.caps * (table.responses - adjoint.margins)
-    inverse = _inverse(table.gram(table.caps) + table.ridge * np.diag(ones), table)
+    inverse = _inverse_hessian(table, table.caps)
     # About here the curvature 2τH - τ² Σ k α² ω peaks in its weakest direction, and the rows are convex.
     weakest = np.linalg.eigvalsh(inverse * np.sqrt(np.outer(omega, omega)))[-1]
     typical = 1 / (weakest * (k @ alpha**2) + np.max(k * table.caps) * (omega * w @ w))
+    units = [1, typical, typical * np.max(table.caps * table.mobility), 1]
 
     def multipliers(logs: Array) -> Multipliers:
-        share, tau, gamma, shrink = np.exp(logs) * [
-            1,
-            typical,
-            typical * np.max(table.caps * table.mobility),
-            1,
-        ]
+        share, tau, gamma, shrink = np.exp(logs) * units
         rows = np.array([adjoint.margins, share * adjoint.tilts])
         v, mu = share * adjoint.nu - tau * goals.origin, adjoint.mu * np.where(goals.is_risk, 1, share)
         return Multipliers(adjoint.price, v, tau, mu, rows, gamma * (reach < np.inf), reach * min(shrink, 1))
@@ -154,15 +144,10 @@ def squares_multipliers(
     starts = [np.log([1, tau, tau * ratio, 1]) for tau in (1, 0.3, 0.03) for ratio in (2, 8, 0.3)]
     yield from map(multipliers, starts)
     starts += [np.log([share, 0.5, 1, shrink]) for share in (0.6, 0.3, 0.1, 0.01) for shrink in (share, 1)]
-    if (
-        trials
-        and merit(multipliers(start := max(starts, key=lambda logs: merit(multipliers(logs))))) > -np.inf
-    ):
-        options = {
-            "maxfev": trials,
-            "initial_simplex": start - 0.4 * np.eye(5, 4),
-            "xatol": 0.01,
-            "fatol": np.inf,
-        }
+    if not trials:
+        return
+    start = max(starts, key=lambda logs: merit(multipliers(logs)))
+    if merit(multipliers(start)) > -np.inf:
+        options = {"maxfev": trials, "initial_simplex": start - 0.4 * np.eye(5, 4)}
         best = minimize(lambda logs: -merit(multipliers(logs)), start, method="Nelder-Mead", options=options)
         yield multipliers(best.x)

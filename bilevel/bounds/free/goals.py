@@ -99,11 +99,7 @@ class Outline:
         known, step = self.quadratics, self.quadratics.origin - theta
         slope = self._gradient(node, pick, theta)
         value = float(np.sum(pick * value_at(node, unflatten(theta, self.variables))))
-        size = (
-            abs(value)
-            + np.abs(slope) @ (np.abs(theta) + np.abs(step))
-            + np.abs(step) @ np.abs(hessian @ step)
-        )
+        size = abs(value) + abs(slope) @ (abs(theta) + abs(step)) + abs(step) @ abs(hessian @ step)
         value += (slope + hessian @ step / 2) @ step - (len(theta) + 32) * EPSILON * size
         is_full = len(known.values) >= _MOST_QUADRATICS or known.hessians.size >= _MOST_ENTRIES
         # A goal that the equalities settle could be broken by their rounding alone.
