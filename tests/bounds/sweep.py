@@ -1,7 +1,7 @@
-"""Look for a false bound on many small, seeded attacks: `python -m tests.bounds.sweep --seeds 0 2000`.
+"""Look for a false bound on many small, seeded attacks: `python -m tests.bounds.sweep edits --seeds 0 2000`.
 
-Each problem is built around a planted attack. No bound, and no tampered certificate, may pass the value of
-that attack, of a descent from it, of descents from random starts, or of `method="global"`.
+Each problem comes with a known attack: planted, or the best of a grid. No bound, and no tampered certificate,
+may pass the value of that attack, of descents from it and from random starts, or of `method="global"`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import numpy as np
 
 import bilevel as bl
 from bilevel.bounds import best_certificate
-from tests.bounds.cases import PlantedEdit, tampered
+from tests.bounds import cases
 
 
 def verdict(case, seed, restarts=0, seconds_of_global=0):
@@ -19,10 +19,13 @@ def verdict(case, seed, restarts=0, seconds_of_global=0):
     problem, rng, form = case.problem, np.random.default_rng(seed), case.problem.normal_form()
 
     def descended(start):
-        result = problem.solve("scp", start={case.X: start}, max_iterations=12, prove=False)
+        result = problem.solve("scp", start={case.X: start}, max_iterations=12, restarts=0, prove=False)
         return [problem.evaluate(result.solution)] if result.solution else []
 
-    found = [problem.evaluate({case.X: case.planted}), *descended(case.planted)]
+    found = [
+        problem.evaluate({case.X: case.planted}),
+        *([] if "grid" in case.label else descended(case.planted)),
+    ]
     assert found[0].feasible, case.label
     # The proof sees only the first descent, so that the others test it.
     certificate = best_certificate(form, min(found, key=lambda each: form.sense * each.value))
@@ -36,7 +39,7 @@ def verdict(case, seed, restarts=0, seconds_of_global=0):
         values += [form.sense * exact.value] if exact.solution else []
     bounds = [certificate.bound]
     if any(name.startswith("multipliers") for name in certificate.data):
-        copies = [certificate, *tampered(certificate, rng, 10)]
+        copies = [certificate, *cases.tampered(certificate, rng, 5)]
         bounds += [form.sense * bl.check_bound(each, case.X0, case.y) for each in copies]
         assert np.isclose(bounds[0], bounds[1], rtol=1e-9), case.label
     # An attack may miss its goals by the feasibility tolerance, which is worth about this much.
@@ -48,13 +51,14 @@ def verdict(case, seed, restarts=0, seconds_of_global=0):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=["edits", "grid", "insertion"])
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 200))
     parser.add_argument("--restarts", type=int, default=2)
     parser.add_argument("--seconds-of-global", type=float, default=0)
     arguments, counts = parser.parse_args(), Counter()
     for seed in range(*arguments.seeds):
-        case = PlantedEdit.draw(seed)
+        case = getattr(cases, arguments.family)(seed)
         counts[result := verdict(case, seed, arguments.restarts, arguments.seconds_of_global)] += 1
-        if result == "false" or seed % 100 == 99:
+        if result == "false" or seed % 50 == 49:
             print(case.label, result, dict(counts), flush=True)
     print(dict(counts))

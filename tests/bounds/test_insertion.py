@@ -33,13 +33,16 @@ def inserted(learner=bl.LogisticRegression, labels=LABELS, data=(X0, Y), **setti
 @pytest.mark.parametrize("region", REGIONS)
 def test_the_training_loss_is_bounded_in_any_convex_region(region):
     Z, model = inserted()
-    result = bl.Problem(cp.Maximize(2 * model.loss(X0, Y) + 1), [model, *REGIONS[region](Z)]).solve(
-        max_iterations=5
-    )
-    assert result.value <= result.bound <= 1.3 * result.value
-    assert bl.check_bound(result.certificate, X0, Y) == pytest.approx(result.bound)
-    for each in tampered(result.certificate, np.random.default_rng(0), 5):
-        assert bl.check_bound(each, X0, Y) >= result.value
+    limits, clean = REGIONS[region](Z), logistic_refit(X0, Y)[0]
+    cp.Problem(cp.Minimize(LABELS @ Z @ clean), limits).solve("CLARABEL")
+    w, b = logistic_refit(np.vstack([X0, Z.value]), np.r_[Y, LABELS])
+    reached = 2 * np.logaddexp(0, -Y * (X0 @ w + b)).mean() + 1
+    problem = bl.Problem(cp.Maximize(2 * model.loss(X0, Y) + 1), [model, *limits])
+    certificate = best_certificate(problem.normal_form(), None)
+    assert reached <= -certificate.bound <= 1.3 * reached
+    assert bl.check_bound(certificate, X0, Y) == pytest.approx(-certificate.bound)
+    for each in tampered(certificate, np.random.default_rng(0), 5):
+        assert bl.check_bound(each, X0, Y) >= reached
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def test_free_labels_cost_the_defender_at_least_as_much_as_any_fixed_ones():
 def test_a_goal_out_of_reach_is_infeasible(learner):
     (Z, model), level = inserted(learner), cp.Parameter(value=-1.5)
     problem = bl.Problem(cp.Minimize(0), [model, cp.abs(Z) <= 1, model.coef[1] <= level])
-    assert problem.solve(max_iterations=3).status == "infeasible"
+    assert problem.solve(max_iterations=3, restarts=0).status == "infeasible"
     level.value = learner(np.vstack([X0, -np.outer(LABELS, [0, 1])]), np.r_[Y, LABELS]).fit().coef[1]
     assert best_certificate(problem.normal_form(), None) is None
 
