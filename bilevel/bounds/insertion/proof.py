@@ -132,8 +132,14 @@ def _lowest_ceiling(
 ) -> tuple[float, Array, list[Array]]:
     """Return the ceiling, θ' and the witnesses: for the best θ' if it is found, and else for a fit."""
     most, theta, witnesses = np.inf, np.zeros(len(insertion.scales)), []
-    for candidate in (insertion.best_model(share, request.seconds_left), fitted):
-        if candidate is not None and most == np.inf:
+    best, candidates = insertion.best_model(share, request.seconds_left), [fitted]
+    if best is not None:
+        # The best θ' often ties a whole face of a region, where no dual point passes its check.
+        candidates = [best * (1 + shift * np.cos(np.arange(len(best)))) for shift in (0, 1e-5, 1e-3)] + [
+            fitted
+        ]
+    for candidate in candidates:
+        if candidate is not None and most == np.inf and not request.expired:
             theta, witnesses = candidate, insertion.witnesses(candidate, request.seconds_left)
             most = insertion.ceiling(theta, witnesses, share)
     return most, theta, witnesses
