@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from bilevel.arrays import Array
 from bilevel.defences.attackers import Game, Rows, mean_loss
 from bilevel.defences.base import Defence, read_pair
 from bilevel.defences.guarantees import Guarantee, guarantee
@@ -17,6 +16,7 @@ from bilevel.followers.learners import TableModel
 from bilevel.followers.learners.data import as_array
 from bilevel.followers.learners.fit import read_rows
 from bilevel.followers.learners.labels import as_labels
+from bilevel.online.inputs import read_box
 
 _ASSUMPTIONS = (
     "The bound is on the mean loss of the clean training rows that are kept, not on the test rows. It holds\n"
@@ -107,7 +107,9 @@ def score(
         raise InputError(f"learner(X, y) gave a {type(model).__name__}. Return a learner, such as bl.SVM.")
     clean, held_out = _rows(model, train, "train"), _rows(model, test, "test")
     aim = clean if target is None else _rows(model, target, "target")
-    game = Game(learner, clean, aim, model.classes, _count(poison, len(clean.y)), _box(bounds, clean.X), seed)
+    game = Game(
+        learner, clean, aim, model.classes, _count(poison, len(clean.y)), read_box(bounds, clean.X), seed
+    )
 
     # Before any attack is solved, so that a defence that does not apply is refused at once.
     nothing = clean.take(np.arange(0))
@@ -166,16 +168,3 @@ def _count(poison: Any, rows: int) -> int:
     if isinstance(poison, Real) and 0 < float(poison) < 1:
         return max(1, round(float(poison) * rows))
     raise InputError(f"poison is {poison!r}. Pass a number of rows from 1 to {rows}, or a fraction below 1.")
-
-
-def _box(bounds: Any, X: Array) -> tuple[Array, Array]:
-    if bounds is None:
-        return X.min(axis=0), X.max(axis=0)
-    remedy = f"Pass finite (lower, upper) with lower ≤ upper, each a number or {X.shape[1]} numbers."
-    try:
-        lower, upper = (np.broadcast_to(np.asarray(end, dtype=float), X.shape[1]) for end in bounds)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"bounds cannot be read. {remedy}") from error
-    if not (np.isfinite([lower, upper]).all() and np.all(lower <= upper)):
-        raise InputError(f"bounds leave no box for the inserted rows. {remedy}")
-    return lower, upper

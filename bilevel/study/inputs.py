@@ -92,7 +92,7 @@ def _source(name: Any, given: Any) -> ProblemSource:
         case (factory, Mapping() as arguments):
             return ProblemSource(_source(name, factory).factory, dict(arguments))
         case str() | os.PathLike():
-            check_script(given)
+            check_script(Path(given))
             return ProblemSource((str(Path(given).absolute()), Path(given).read_bytes()))
         case _ if callable(given):
             return ProblemSource(given)

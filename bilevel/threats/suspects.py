@@ -73,7 +73,7 @@ def suspects(problem: Problem, result: Result, of: Any = None) -> Suspects:
         )
         blocks = [change]
     else:
-        blocks = _changes(table, result.solution | before, result.solution)
+        blocks = _changes(table, {**result.solution, **before}, dict(result.solution))
         names = [*(table.feature_names or (f"x{j}" for j in range(blocks[0].shape[1]))), "y", "sample_weight"]
     squares = [block * block for block in blocks]
     by_row = np.sqrt(sum(block.sum(axis=1) for block in squares))

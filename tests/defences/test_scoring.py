@@ -120,8 +120,8 @@ def test_bounds_that_no_row_can_pass_in():
         ({"test": (TEST[0][:, :2], TEST[1])}, "4 columns"),
         ({"poison": 0}, "poison is 0"),
         ({"poison": 10**9}, "from 1 to 100"),
-        ({"bounds": (1, 0)}, "no box"),
-        ({"bounds": 3}, "cannot be read"),
+        ({"bounds": (1, 0)}, "lower <= upper"),
+        ({"bounds": 3}, "4 numbers"),
     ],
 )
 def test_bad_input(change, message):
