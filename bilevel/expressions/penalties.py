@@ -167,6 +167,3 @@ def _keeps_groups(carried: Callable[[Array], Array], shape: tuple[int, ...], axi
     labels = np.rint(carried(np.expand_dims(np.arange(1.0, shape[1 - axis] + 1), axis)))
     top = labels.max(axis=axis, keepdims=True)
     return bool(np.all((labels == top) | ~used)) and len(np.unique(top[top > 0])) == np.count_nonzero(top)
-
-
-Penalty = Distance

@@ -119,6 +119,3 @@ def _evaluator(kind: type) -> Callable[[EvaluationTrace, Any], Any]:
         cp.quad_over_lin: EvaluationTrace._squares,
     }
     return next((special[base] for base in kind.__mro__ if base in special), EvaluationTrace._atom)
-
-
-Trace = EvaluationTrace

@@ -15,7 +15,7 @@ from bilevel.expressions.derivatives import gradient_at
 from bilevel.followers.learners import as_learner
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.local import scp
-from bilevel.methods.local.race import TRIAL_STEPS, finalists
+from bilevel.methods.local.race import finalists
 from bilevel.methods.local.starts import Starts
 from bilevel.methods.local.steps.iterate import Iterate
 from bilevel.methods.local.steps.model import StepModel
@@ -96,9 +96,9 @@ class GradientDescent:
         self._record()
         self._a = options.step or self._first_length()
 
-    def trial(self) -> tuple[float, float]:
+    def trial(self, steps: int) -> tuple[float, float]:
         """Take a few steps, and return the violation and the value reached."""
-        self.descend(min(TRIAL_STEPS, self.options.max_iterations))
+        self.descend(min(steps, self.options.max_iterations))
         return self.iterate.violation(self._sizes), self.iterate.value
 
     def descend(self, last: int) -> None:

@@ -9,8 +9,9 @@ from bilevel.errors import ModelError, SolverError
 from bilevel.methods.local.starts import Starts
 from bilevel.methods.local.steps.iterate import Iterate
 
-#: The steps that each start gets in the race.
-TRIAL_STEPS = 12
+#: The steps that a further start gets in the race, and those of the given start. With fewer of the latter,
+#: starts that only climb faster displace it, and the benchmark's rows against an SVM do less harm.
+_STEPS, _FIRST_STEPS = 12, 60
 #: The default number of further starts, with cheap fits and with dear ones.
 _RESTARTS, _FEW_RESTARTS = 12, 1
 #: How many starts outlast the race. All but the first wait in case it finds no feasible point.
@@ -24,8 +25,8 @@ class Contender(Protocol):
 
     iterate: Iterate
 
-    def trial(self) -> tuple[float, float]:
-        """Take up to `TRIAL_STEPS` steps, and return the violation and the value reached."""
+    def trial(self, steps: int) -> tuple[float, float]:
+        """Take up to so many steps, and return the violation and the value reached."""
 
 
 C = TypeVar("C", bound=Contender)
@@ -47,22 +48,22 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
             return
     ranking: list[tuple[tuple[float, float], C]] = []
 
-    def enter(start: Iterate) -> None:
+    def enter(start: Iterate, steps: int) -> None:
         contender = begin(start)
-        violation, value = contender.trial()
+        violation, value = contender.trial(steps)
         ranking.append(((max(violation, _NEARLY_FEASIBLE), value), contender))
         ranking.sort(key=lambda entry: entry[0])
         del ranking[_FINALISTS:]
 
     first = starts.first()
     if is_immediate:
-        enter(first)
+        enter(first, _FIRST_STEPS)
     further = starts.further(first, lambda: ranking[0][1].iterate if ranking else first)
     for start in islice(further, 0 if run.expired else restarts):
         # A start may lie where some atom has no derivative, as the entropy has none at 0.
         with suppress(ModelError, SolverError):
             if start is not None:
-                enter(start)
+                enter(start, _STEPS)
         if run.expired:
             break
     yield from (contender for _, contender in ranking)

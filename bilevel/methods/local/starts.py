@@ -151,4 +151,7 @@ class Starts:
         height = max(variable.shape[0] for variable in self.inserted if variable.ndim)
         rows = np.where(self._rng.random(height) < 0.5, self._rng.integers(height), np.arange(height))
         copies = {v: here.leader[v][rows] for v in self.inserted if v.shape[:1] == (height,)}
+        # Equal rows take equal steps for ever, so a little noise lets them part again.
+        noise = random_move(here, self._rng)
+        copies = {v: value + 1e-2 * noise[v] for v, value in copies.items()}
         return self._inside(here.leader | copies, here, self.level)

@@ -94,3 +94,12 @@ def test_with_no_time_no_further_start_is_tried(method):
     assert (result.status, len(result.history)) == ("feasible", 1)
     with pytest.raises(bl.MethodError, match="restarts"):
         problem.solve(method, restarts=-1)
+
+
+def test_a_start_at_which_a_limit_overflows_is_passed_over():
+    X, y = classification(30, 2)
+    new = cp.Variable((1, 2))
+    model = bl.LogisticRegression(cp.vstack([X, new]), np.append(y, 1))
+    problem = bl.Problem(cp.Maximize(model.loss(X, y)), [model, cp.sum(cp.exp(new) + cp.exp(-new)) <= 7])
+    assert problem.solve(restarts=1, max_iterations=3, prove=False).solution
+    assert np.sum(2 * np.cosh(new.value)) <= 7 + 1e-5

@@ -119,7 +119,7 @@ def test_a_named_solver_takes_the_default_convexified_step(solver):
         lambda D: (0, [cp.sum(cp.abs(D)) <= 5]),
     ],
 )
-def test_a_step_on_few_rows_is_the_step_on_all(effort, risk, monkeypatch):
+def test_a_step_on_a_working_set_is_the_step_on_all(effort, risk, monkeypatch):
     data, y = classification(300, 4)
     X = cp.Variable(data.shape)
     model = bl.LogisticRegression(X, y)

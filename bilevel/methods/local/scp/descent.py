@@ -8,7 +8,6 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import ModelError, NoResponseError, SolverError
 from bilevel.methods.base import Run
-from bilevel.methods.local.race import TRIAL_STEPS
 from bilevel.methods.local.repair import repair
 from bilevel.methods.local.scp.metric import AdaptiveMetric
 from bilevel.methods.local.steps.iterate import Iterate
@@ -23,10 +22,12 @@ from bilevel.modelling.start import into_region
 _MEMORY = 5
 #: The tolerance and the most steps for a smoothed follower, whose optimum is only the next stage's start.
 _ROUGH_TOLERANCE, _ROUGH_STEPS = 3e-5, 40
-#: The tolerance in the race, which needs only a ranking.
+#: The tolerance in a race with dear fits.
 _TRIAL_TOLERANCE = 1e-3
 #: A descent ends at a kink after this many steps that gain nothing, or after a line search as short as this.
 _IDLE_STEPS, _SHORTEST = 3, 1e-6
+#: How often the penalties are raised where it ends outside; test_an_attacker_who_knows_the_rule needs it.
+_RAISES = 2
 #: The shares by which an attack that just misses its goal is lengthened.
 _OVERSHOOTS = (1e-4, 1e-3, 1e-2, 1e-1)
 #: The relative violation that a step may cause.
@@ -101,11 +102,11 @@ class ScpDescent:
         is_feasible = self.level is None and self.violation <= self.run.feasibility_tolerance
         return is_feasible and self.iterate.value <= self.run.best_value + slack
 
-    def trial(self) -> tuple[float, float]:
+    def trial(self, steps: int) -> tuple[float, float]:
         """Take a few steps in the first stage, outside the budget. Return the violation and the value."""
         left = self.budget.steps_left
         self._enter(0 if self.levels else None)
-        self.descend(_TRIAL_TOLERANCE, TRIAL_STEPS)
+        self.descend(_TRIAL_TOLERANCE if self.stepper.model.has_dear_fits else _ROUGH_TOLERANCE, steps)
         self.budget.steps_left = left
         return self.violation, self.iterate.value
 
@@ -194,7 +195,7 @@ class ScpDescent:
         """
         allowed = self.run.feasibility_tolerance if self.level is None else 10 * tolerance
         self._leeway, self.is_at_rest, self.is_stalled = max(leeway, 1.2 * self.violation), False, False
-        recent, idle = deque([self.iterate.value], _MEMORY), 0
+        recent, idle, raises = deque([self.iterate.value], _MEMORY), 0, 0
         for _ in range(steps):
             if not (self.budget.remains and self.iterate.is_determined) or (step := self._step()) is None:
                 return
@@ -222,9 +223,13 @@ class ScpDescent:
             recent.append(self.iterate.value)
             is_idle = abs(merit - self._merit(self.iterate)) <= negligible and self.violation >= 0.9 * before
             idle = idle + 1 if is_idle and not escapes else 0
-            if not moved or idle >= _IDLE_STEPS:
+            if moved and idle < _IDLE_STEPS:
+                continue
+            if self.violation <= allowed or raises == _RAISES:
                 self.is_at_rest = self.is_stalled = self.violation <= allowed and not self.run.expired
                 return
+            raises, idle = raises + 1, 0
+            self.weights = self.weights._replace(penalties=[100 * mu for mu in self.weights.penalties])
 
     def _update_prices(self, step: StepSolution) -> None:
         """A requirement that a step cannot feel, as on a plateau, keeps its price: else the search cycles."""

@@ -11,7 +11,6 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.prox import LargestEntry
-from bilevel.methods.local.steps.working_set import changed_rows
 
 #: The factors for a group that turns, that rests, and that keeps its direction.
 _FACTORS = np.array([2.0, 1.0, 0.7])
@@ -42,7 +41,7 @@ class AdaptiveMetric:
     def update(self, old: Point, new: Point) -> None:
         """Note a step."""
         for variable, axes in self._axes.items():
-            rows = changed_rows(old[variable], new[variable])
+            rows = np.flatnonzero((old[variable] != new[variable]).reshape(variable.shape[0], -1).any(axis=1))
             change = new[variable][rows] - old[variable][rows]
             last_rows, last_change = self._last.get(variable, (rows, 0 * change))
             both, now, before = np.intersect1d(rows, last_rows, assume_unique=True, return_indices=True)

@@ -11,7 +11,7 @@ from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
 from bilevel.errors import SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.terms import Term
-from bilevel.expressions.values import Trace, value_at
+from bilevel.expressions.values import EvaluationTrace, value_at
 from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.step import StepSolution
 from bilevel.modelling.evaluation import determines_goal
@@ -32,8 +32,8 @@ class Iterate:
         return self.responses.leader_point
 
     @cached_property
-    def _trace(self) -> Trace:
-        return Trace(self.responses.point)
+    def _trace(self) -> EvaluationTrace:
+        return EvaluationTrace(self.responses.point)
 
     def _total(self, terms: list[Term]) -> float:
         return float(sum(term.weight * np.reshape(self._trace.value(term.expression), ()) for term in terms))

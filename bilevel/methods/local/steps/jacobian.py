@@ -51,13 +51,17 @@ class OutputJacobian:
         )
         return {v: np.asarray(total[v]) if v in total else np.zeros(shape) for v, shape in shapes.items()}
 
-    def take(self, variable: cp.Variable, rows: Array) -> "OutputJacobian":
-        """Return M on some rows of one variable, written out."""
-        dense, width = self.rows[variable][:, rows], variable.size // variable.shape[0]
+    def take(self, variable: cp.Variable, index: tuple[Array, ...]) -> "OutputJacobian":
+        """Return M on some rows, or some entries, of one variable, written out."""
+        dense = self.rows[variable][:, *index]
         if self.responses is not None:
-            units = np.tile(np.eye(width), (len(rows), 1)).reshape(-1, *variable.shape[1:])
-            columns = self.responses.push_rows(variable, rows.repeat(width), units)
-            dense = np.concatenate([columns.reshape(-1, *dense.shape[1:]), dense])
+            width = variable.size // variable.shape[0]
+            entries = np.arange(width).reshape(variable.shape[1:])[index[1:]]
+            columns = np.broadcast_to(entries, dense.shape[1:]).ravel()
+            units = (columns[:, None] == np.arange(width)).reshape(-1, *variable.shape[1:])
+            rows = index[0].repeat(len(columns) // len(index[0]))
+            effects = self.responses.push_rows(variable, rows, 1.0 * units)
+            dense = np.concatenate([effects.reshape(-1, *dense.shape[1:]), dense])
         return OutputJacobian(self.outputs, None, {variable: dense})
 
     def gram(self, derivatives: dict[cp.Variable, ProxJacobian]) -> Array:

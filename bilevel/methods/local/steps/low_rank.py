@@ -13,7 +13,7 @@ from bilevel.methods.local.steps.model import StepModel
 from bilevel.methods.local.steps.outer import OuterProblem, OuterSolution
 from bilevel.methods.local.steps.separable import SeparableBlock, read_blocks
 from bilevel.methods.local.steps.step import StepSolution, StepWeights
-from bilevel.methods.local.steps.working_set import solve_on_few_rows
+from bilevel.methods.local.steps.working_set import solve_on_working_set
 from bilevel.solvers.deadline import Deadline
 
 #: The most outputs, and entries, that may be held as dense rows of M.
@@ -39,7 +39,7 @@ class LowRankStepper:
     ) -> None:
         self.model, self.blocks, self.uses_theta, self.dense_outputs = model, blocks, uses_theta, rows
         self.outputs = [*(model.form.model_variables if uses_theta else ()), *rows]
-        self._moves_few_rows = len(blocks) == 1 and all(
+        self._is_sparse = len(blocks) == 1 and all(
             block.is_sparse and variable.size >= _LARGE for variable, block in blocks.items()
         )
         self._outer: OuterProblem | None = None
@@ -70,8 +70,8 @@ class LowRankStepper:
             Deadline.after(seconds),
         )
         guess = self._last[0] if self._last is not None and self._last[1] is weights.penalties else None
-        if self._moves_few_rows:
-            point, outputs, answer, _ = solve_on_few_rows(dual, guess, *around(self.model.metric).values())
+        if self._is_sparse:
+            point, outputs, answer, _ = solve_on_working_set(dual, guess, *around(self.model.metric).values())
         else:
             point, outputs, answer, _ = dual.solve(guess)
         self._last = answer, weights.penalties
@@ -101,7 +101,9 @@ def low_rank_stepper(model: StepModel) -> LowRankStepper | str:
     if sum(row.size for row in rows) > _MOST_LEADER_ROWS or (is_crowded and not is_quadratic):
         return "a term or constraint on the data is no recognised effort, box, ball or slab"
     norms = [read_norm(term.expression) for term in model.kept]
-    if size <= _TINY and not is_quadratic and any(norm is None or norm.kind == "l2" for norm in norms):
+    is_curved = any(item.is_convex and not item.expression.is_affine() for item in model.requirements)
+    is_conic = is_curved or any(norm is None or norm.kind == "l2" for norm in norms)
+    if size <= _TINY and is_conic and not is_quadratic:
         return "each round of the dual would call a solver, where the whole step needs one call"
     of_theta = model.follower_outputs([part for part in parts if not form.involves_leader(part)])
     needed, theta_size = (sum(item.size for item in items) for items in (of_theta, form.model_variables))

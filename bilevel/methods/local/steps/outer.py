@@ -75,6 +75,10 @@ class OuterProblem:
 
     def solve(self, gram: Array, unpriced: Array, penalties: list[Array]) -> OuterSolution:
         """Return the answer for G = `gram` and ẑ = `unpriced`."""
+        if not all(np.isfinite(part).all() for part in (gram, unpriced, *penalties)):
+            raise SolverError(
+                "A step overflowed. Bound the leader's variables, or give a start= nearer the limits."
+            )
         method = self._solve_polyhedral if self.is_polyhedral else self._solve_conic
         price, outputs, multipliers = method(gram, unpriced, penalties)
         kept, levels = self.parts(outputs)
