@@ -1,5 +1,6 @@
 """The learner that a scikit-learn estimator's settings define."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import cvxpy as cp
@@ -20,7 +21,8 @@ from bilevel.followers.learners import (
     Ridge,
     losses,
 )
-from bilevel.followers.learners.data import is_symbolic
+from bilevel.followers.learners.data import is_symbolic, read_number
+from bilevel.followers.learners.labels import as_labels, read_labels
 from bilevel.followers.learners.penalties import L1, L2
 from bilevel.followers.learners.preprocessing import Scaler
 
@@ -54,20 +56,21 @@ def from_sklearn(estimator: Any, X: Any, y: Any, *, sample_weight: Any = None) -
     if (reader := readers.get(type(estimator))) is None:
         _refuse_estimator(estimator, [kind.__name__ for kind in readers])
     settings = _EstimatorSettings(estimator)
-    if settings.get("class_weight") is not None:
-        is_balanced = settings["class_weight"] == "balanced"
-        if isinstance(y, cp.Expression) or (is_balanced and isinstance(sample_weight, cp.Expression)):
-            settings.refuse(
-                "class_weight", "the weights change when rows are dropped or flipped. Use bl.audit"
-            )
-        factors = class_factors(estimator, y, sample_weight if is_balanced else None)
-        if scaler is not None and not factors.all():
-            settings.refuse("class_weight", "after a StandardScaler, every class needs a positive weight")
-        scaler = scaler and scaler._replace(class_factors=factors)
-        multiply: Any = cp.multiply if isinstance(sample_weight, cp.Expression) else np.multiply
-        sample_weight = factors if sample_weight is None else multiply(factors, sample_weight)
-    common = {"fit_intercept": settings.get("fit_intercept", True), "standardise": scaler or False}
-    return reader(settings, X, y, sample_weight=sample_weight, **common)
+    build = partial(reader, settings, X, y, fit_intercept=settings.get("fit_intercept", True))
+    learner = build(sample_weight=sample_weight, standardise=scaler or False)
+    if settings.get("class_weight") is None:
+        return learner
+    weights, is_balanced = learner.sample_weight, settings["class_weight"] == "balanced"
+    if learner.y.constant is None or (is_balanced and weights.constant is None):
+        settings.refuse("class_weight", "the weights change when rows are dropped or flipped. Use bl.audit")
+    try:
+        factors = class_factors(estimator, as_labels(y), weights.constant if is_balanced else None)
+    except ValueError as error:
+        settings.refuse("class_weight", str(error))
+    if scaler is not None and not factors.all():
+        settings.refuse("class_weight", "after a StandardScaler, every class needs a positive weight")
+    standardise = False if scaler is None else scaler._replace(class_factors=factors)
+    return build(sample_weight=cp.multiply(factors, weights.expression), standardise=standardise)
 
 
 class _EstimatorSettings(dict[str, Any]):
@@ -76,6 +79,10 @@ class _EstimatorSettings(dict[str, Any]):
     def __init__(self, estimator: Any) -> None:
         super().__init__(estimator.get_params())
         self.kind = type(estimator).__name__
+        try:
+            estimator._validate_params()
+        except ValueError as error:
+            raise ModelError(f"{error} For a cvxpy variable or parameter, use bl.Learner.") from None
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         raise ModelError(f"Cannot honour {self.kind}({name}={self[name]!r}): {reason}.")
@@ -83,10 +90,10 @@ class _EstimatorSettings(dict[str, Any]):
     def one_number(self, name: str) -> float:
         if np.size(self[name]) != 1:
             self.refuse(name, "a learner has one response. Pass one number")
-        return float(np.ravel(self[name])[0])
+        return read_number(np.ravel(self[name])[0], name, zero=True)
 
     def require_two_classes(self, y: Any) -> None:
-        if not isinstance(y, cp.Expression) and (count := len(set(np.ravel(y).tolist()))) > 2:
+        if (count := len(read_labels(y, None)[1])) > 2:
             raise ModelError(
                 f"Cannot honour a multiclass {self.kind}: with {count} classes it fits several models. "
                 "Keep two classes, or use LogisticRegression with its default solver."

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from sklearn import linear_model as lm
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -62,6 +62,11 @@ def test_the_learner_fits_what_the_estimator_fits(estimator, y, sample_weight):
     ("estimator", "y", "named"),
     [
         (lm.LogisticRegression(solver="liblinear"), three, "multiclass"),
+        (lm.LogisticRegression(solver="liblinear"), cp.Parameter(60, value=three), "multiclass"),
+        (LinearSVC(penalty="L1"), labels, "'penalty'"),
+        (lm.Ridge(alpha=cp.Variable()), response, "alpha holds"),
+        (SVC(C=cp.Variable()), labels, "'C'.*bl.Learner"),
+        (SVC(class_weight={"maybe": 2}), labels, "class_weight"),
         (lm.HuberRegressor(), response, "losses.Huber"),
         (lm.LogisticRegressionCV(), labels, "LogisticRegressionCV"),
         (lm.Ridge(positive=True), response, "positive"),
@@ -74,6 +79,16 @@ def test_the_learner_fits_what_the_estimator_fits(estimator, y, sample_weight):
 def test_a_setting_that_cannot_be_honoured_is_named(estimator, y, named):
     with pytest.raises(bl.ModelError, match=named):
         bl.from_sklearn(estimator, X, y)
+
+
+@pytest.mark.parametrize("last", [lm.LogisticRegression(**TIGHT), SVC(tol=1e-9)])
+@pytest.mark.parametrize("column", [np.full(60, 0.1), np.where(response > 0, 0.1 + 0.2, 0.3)])
+def test_a_column_that_is_constant_but_for_rounding_is_not_scaled(last, column):
+    rows, pipeline = np.column_stack([X, column]), make_pipeline(StandardScaler(), last)
+    expected = pipeline.fit(rows, labels).decision_function(rows + 0.5)
+    for given in (rows, cp.Variable(rows.shape, value=rows)):
+        fit = bl.from_sklearn(pipeline, given, labels).fit()
+        assert fit.decision_function(rows + 0.5) == pytest.approx(expected, abs=1e-4)
 
 
 def test_balanced_weights_are_not_frozen_under_an_attack():

@@ -223,11 +223,13 @@ def column_names(given: Any) -> list[str] | None:
     return [str(name) for name in given.columns] if hasattr(given, "columns") else None
 
 
-def read_number(given: Any, name: str, *, zero: bool = False, infinity: bool = False) -> float:
-    """Return a positive setting, which may be a cvxpy parameter; `zero` and `infinity` admit those."""
+def read_number(
+    given: Any, name: str, *, zero: bool = False, infinity: bool = False, parameter: bool = False
+) -> float:
+    """Return a positive setting. `zero` and `infinity` admit those, and `parameter` a cvxpy parameter."""
     if isinstance(given, cp.Expression):
-        if given.variables():
-            raise ModelError(f"{name} holds a variable. Pass a number here.")
+        if given.variables() or (given.parameters() and not parameter):
+            raise ModelError(f"{name} holds a cvxpy variable or parameter. Pass a number here.")
         if (given := given.value) is None:
             raise ModelError(f"The parameter in {name} has no value. Give it one first.")
     if isinstance(given, np.ndarray) and given.size == 1:

@@ -219,8 +219,9 @@ class Learner(LinearModel):
 
     def kkt(self) -> KKTSystem:
         self._require_two_classes()
-        # The system has the value of a parameter in the strength written into it.
-        setting = None if self.strength.variables else self.alpha
+        # The system has the values of parameters in the strength, and in labels of several classes, in it.
+        labels = self.y.value({}).tobytes() if self.coef.ndim > 1 else None
+        setting = None if self.strength.variables else self.alpha, labels
         if self._system is None or self._system[0] != setting:
             parts = self.penalty, self.strength, self.is_mean, self.scaler, self.intercept_scaling
             self._system = setting, optimality_conditions(self, *parts)

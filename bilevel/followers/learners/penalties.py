@@ -9,7 +9,7 @@ from bilevel.arrays import Array
 from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import value_at
 from bilevel.followers.learners.data import read_number
-from bilevel.followers.learners.losses.base import mismatch
+from bilevel.followers.learners.subclassing import mismatch, reset_inherited
 
 __all__ = ["L1", "L1L2", "L2", "Penalty"]
 
@@ -21,8 +21,15 @@ class Penalty(ABC):
     """
 
     l1 = 0.0
-    #: How Σ p(w_j) and its gradient are printed.
-    formula, derivative_formula = "Σⱼ p(wⱼ)", "p'(w)"
+
+    def __init_subclass__(cls) -> None:
+        descriptions = "l2", "expression", "derivative_expression", "formulas"
+        reset_inherited(cls, ("value", "derivative", "curvature"), descriptions)
+
+    @property
+    def formulas(self) -> tuple[str, str]:
+        """How Σ p(w_j) and its gradient are printed."""
+        return "Σⱼ p(wⱼ)", "p'(w)"
 
     @property
     def l2(self) -> float | None:
@@ -61,16 +68,17 @@ class L1L2(Penalty):
 
     def __init__(self, l1: float, l2: float) -> None:
         self.l1, self._l2 = read_number(l1, "l1", zero=True), read_number(l2, "l2", zero=True)
-        self.formula = "½ ‖w‖²" if l2 == 1 else f"{factor(l2 / 2)}‖w‖²"
-        self.derivative_formula = f"{factor(l2)}w"
 
     def __repr__(self) -> str:
         return f"L1L2(l1={self.l1:g}, l2={self._l2:g})"
 
     @property
     def l2(self) -> float | None:
-        # A subclass may have changed p.
-        return self._l2 if type(self).derivative is L1L2.derivative else None
+        return self._l2
+
+    @property
+    def formulas(self) -> tuple[str, str]:
+        return "½ ‖w‖²" if self._l2 == 1 else f"{factor(self._l2 / 2)}‖w‖²", f"{factor(self._l2)}w"
 
     def value(self, w: Array) -> Array:
         return self._l2 * w**2 / 2

@@ -35,16 +35,19 @@ class Standardisation:
         X, counts = data.X, data.weights / scaler.class_factors
         self.scaler, self.shares = scaler, counts / counts.sum()
         self.share_rates = 1 / (scaler.class_factors * counts.sum())
-        # Measured from one of its rows, a constant column is exactly 0, and gets σ = 1 as in scikit-learn.
+        # Measured from one of its rows, a constant column is exactly 0.
         row = X[counts.argmax()]
         self.mean = row + self.shares @ (X - row)
         self.deviations = X - self.mean
         self.variance = self.shares @ self.deviations**2
-        self.is_scaled = scaler.with_std & (self.variance > 0)
-        self.shift, self.spread = (
-            self.mean * scaler.with_mean,
-            np.sqrt(np.where(self.is_scaled, self.variance, 1)),
-        )
+        self.is_scaled = scaler.with_std & varies(self.variance, self.mean, len(X))
+        self.shift = self.mean * scaler.with_mean
+        self.spread = np.sqrt(np.where(self.is_scaled, self.variance, 1))
+
+
+def varies(variance: Array, mean: Array, count: int) -> Array:
+    """Mark the columns whose variance is above the rounding of a sum. scikit-learn gives the others σ = 1."""
+    return np.asarray(variance > (count * np.finfo(float).eps * mean) ** 2)
 
 
 class PreprocessedSolution(Solution):

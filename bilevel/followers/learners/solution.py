@@ -21,11 +21,6 @@ class Solution(StationaryPoint):
         """Products with the Jacobian of `theta` in the data."""
         return Sensitivity(self)
 
-    @property
-    def multipliers(self) -> Array:
-        """α_i = -C y_i s_i ℓ' of a binary classifier, so that w = Σ α_i y_i x_i for labels ±1."""
-        return -self.data.y * self.loss_gradients / (self.objective.ridge or 1.0) + 0.0
-
     def scale(self) -> Array:
         """Return, for each entry of `theta`, the size at which its column alone moves the scores by one unit.
 

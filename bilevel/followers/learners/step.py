@@ -90,7 +90,7 @@ class SGDStep(LinearModel):
     @property
     def rate(self) -> float:
         """The learning rate."""
-        return read_number(self._rate, "rate")
+        return read_number(self._rate, "rate", parameter=True)
 
     def reweighted(self, sample_weight: Any) -> "SGDStep":
         start = [source.expression for source in self.start]

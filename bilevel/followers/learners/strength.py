@@ -27,7 +27,7 @@ class Strength:
             raise InputError("alpha and C are both given, and one is the reciprocal of the other. Pass one.")
         self.is_C = C is not None
         self.name, given = ("C", C) if self.is_C else ("alpha", 1.0 if alpha is None else alpha)
-        self._limits = {"zero": not self.is_C, "infinity": self.is_C and infinity}
+        self._limits = {"zero": not self.is_C, "infinity": self.is_C and infinity, "parameter": True}
         self.variables: list[cp.Variable] = []
         if isinstance(given, cp.Expression):
             if given.size != 1 or given.is_complex():

@@ -32,5 +32,10 @@ def learner(kind, X, y, **options):
     return make(X, y, **settings | options)
 
 
+def svm_multipliers(solution):
+    """Return the α with w = Σ α_i y_i x_i."""
+    return -solution.data.y * solution.loss_gradients / solution.objective.ridge
+
+
 def theta(fit):
     return np.append(fit.coef, fit.intercept)

@@ -103,18 +103,10 @@ def test_a_loss_with_no_cvxpy_form_is_refused_by_a_solver():
         bl.Problem(cp.Minimize(model.coef[0]), [model]).solve("global")
 
 
-def test_a_subclass_inherits_no_facts_and_no_false_conditions():
-    class Doubled(bl.losses.Squared):
-        def phi_derivative(self, u):
-            return 4 * u
-
-    model = bl.Learner(X0, RESPONSES, loss=Doubled())
+def test_a_loss_without_facts_gets_no_box():
     assert not bl.Learner(X0, LABELS, loss=Exponential(), penalty=bl.penalties.L2()).solution_boxes(
         lambda expression: Box(np.ravel(expression.value), np.ravel(expression.value))
     )
-    assert model.family is None and Doubled.facts == bl.losses.Facts()
-    with pytest.raises(bl.ModelError, match="check_learner"):
-        model.kkt()
 
 
 @pytest.mark.parametrize(

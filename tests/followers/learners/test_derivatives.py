@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import bilevel as bl
 from bilevel.followers.base import Response
-from tests.followers.learners.cases import KINDS, learner, sample
+from tests.followers.learners.cases import KINDS, learner, sample, svm_multipliers
 
 
 def everything_variable(kind, fit_intercept=True, offset=0.0):
@@ -80,7 +80,7 @@ def test_the_middle_of_an_interval_of_intercepts_is_differentiated():
     X0 = np.random.default_rng(0).normal(size=(10, 3))
     X = cp.Variable(X0.shape)
     response = check_products(bl.SVM(X, np.arange(10) % 2, C=1e-2), {X: X0})
-    assert_allclose(response.solution.multipliers, 1e-2)
+    assert_allclose(svm_multipliers(response.solution), 1e-2)
     assert_allclose(response.gram({X: 1.0}), Response.gram(response, {X: 1.0}), atol=1e-12)
 
 

@@ -7,7 +7,7 @@ from sklearn.svm import SVC
 
 import bilevel as bl
 from bilevel.followers.learners.fits.hinge_program import HingeProgram
-from tests.followers.learners.cases import KINDS, learner, sample, theta
+from tests.followers.learners.cases import KINDS, learner, sample, svm_multipliers, theta
 
 
 def namesake(kind, **options):
@@ -60,8 +60,8 @@ def test_svm_equals_svc():
     solution = bl.SVM(X, y, C=0.7, sample_weight=s).respond({}).solution
     # libsvm keeps its kernel in single precision.
     assert_same(solution, oracle, atol=1e-4)
-    assert_array_equal(np.flatnonzero(solution.multipliers), np.sort(oracle.support_))
-    assert_allclose(solution.multipliers[oracle.support_], np.abs(oracle.dual_coef_[0]), atol=1e-3)
+    assert_array_equal(np.flatnonzero(svm_multipliers(solution)), np.sort(oracle.support_))
+    assert_allclose(svm_multipliers(solution)[oracle.support_], np.abs(oracle.dual_coef_[0]), atol=1e-3)
 
 
 def awkward_svm_data(case):
@@ -101,7 +101,7 @@ def awkward_svm_data(case):
 def test_svm_is_as_good_as_a_conic_solver_and_closes_its_duality_gap(case, C):
     X, y = awkward_svm_data(case)
     solution = bl.SVM(X, y, C=C).respond({}).solution
-    w, b, alpha = cp.Variable(X.shape[1]), cp.Variable(), solution.multipliers
+    w, b, alpha = cp.Variable(X.shape[1]), cp.Variable(), svm_multipliers(solution)
     signed = y[:, None] * (X - X.mean(axis=0))
     objective = cp.sum_squares(w) / 2 + C * cp.sum(cp.pos(1 - signed @ w - y * b))
     best = cp.Problem(cp.Minimize(objective)).solve(solver="CLARABEL")
@@ -117,7 +117,7 @@ def test_svm_on_many_rows_meets_the_optimality_conditions(share):
     X, signal, s = sample("ols", 30_000, 6)
     y = np.where(signal < np.quantile(signal, share), 1.0, -1.0)
     solution = bl.SVM(X, y, sample_weight=s).respond({}).solution
-    alpha, margins = solution.multipliers, y * (X @ solution.coef + solution.intercept)
+    alpha, margins = svm_multipliers(solution), y * (X @ solution.coef + solution.intercept)
     assert_allclose(np.append(alpha * y @ X, alpha @ y), np.append(solution.coef, 0), atol=1e-8)
     assert (alpha >= 0).all() and (alpha <= s * (1 + 1e-12)).all()
     assert_array_equal(alpha[margins > 1 + 1e-8], 0)

@@ -74,6 +74,21 @@ def test_parameters_are_read_at_each_fit():
         assert_allclose(theta(model.fit()), theta(bl.LogisticRegression(X + sign, sign * Y, C.value).fit()))
 
 
+def test_the_conditions_follow_a_parameter_of_three_classes():
+    labels = cp.Parameter(40, value=np.arange(40) % 3)
+    model = bl.LogisticRegression(X, labels)
+    for shift in (0, 1):
+        labels.value = (np.arange(40) + shift) % 3
+        assert model.kkt().residuals()["stationarity"] < 1e-7
+
+
+def test_a_kernel_fit_does_not_follow_a_parameter():
+    data = cp.Parameter(X.shape, value=X)
+    fit = bl.KernelSVM(data, Y, standardise=True).fit()
+    before, data.value = fit.decision_function(X), X**2
+    assert_array_equal(fit.decision_function(X), before)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -109,6 +124,8 @@ def test_parameters_are_read_at_each_fit():
         (lambda: bl.Learner(X, -np.ones(len(X)), loss=bl.losses.Poisson()), "-1 at row 0"),
         (lambda: bl.losses.Quantile(1), "quantile is 1"),
         (lambda: bl.losses.Huber(0), "threshold is 0"),
+        (lambda: bl.losses.Huber(cp.Parameter(value=1.0)), "threshold holds a cvxpy"),
+        (lambda: bl.KernelSVM(X, Y, gamma=cp.Parameter(value=1.0)), "gamma holds a cvxpy"),
         (lambda: bl.ElasticNet(X, Y, l1_ratio=2), "l1_ratio is 2"),
         (lambda: bl.SVM(X, Y, C=0), "C is 0"),
         (lambda: bl.SVM(X, Y, C=np.inf), "finite"),

@@ -46,8 +46,8 @@ class PenaltyWriter:
         outer_text = "(Σᵢ sᵢ) " * self._is_mean + "D " * (block.spread is not None)
         values, slopes, slope = [], [], cp.Constant(np.zeros(block.value.shape))
         if penalty.l2 != 0:
-            values.append(self._symbol + penalty.formula.replace("w", letter))
-            slopes.append(self._symbol + penalty.derivative_formula.replace("w", letter + writer.k))
+            values.append(self._symbol + penalty.formulas[0].replace("w", letter))
+            slopes.append(self._symbol + penalty.formulas[1].replace("w", letter + writer.k))
             slope = self._alpha * penalty.derivative_expression(block.value)
         if penalty.l1:
             values.append(f"{factor(penalty.l1)}{self._symbol}‖{letter}‖₁")

@@ -14,7 +14,7 @@ from bilevel.followers.learners.conditions.writer import Writer, largest
 from bilevel.followers.learners.data import Data
 from bilevel.followers.learners.losses import score_expression
 from bilevel.followers.learners.penalties import Penalty, factor
-from bilevel.followers.learners.preprocessing import Scaler, Standardisation
+from bilevel.followers.learners.preprocessing import Scaler, Standardisation, varies
 from bilevel.followers.learners.strength import Strength
 from bilevel.followers.learners.table_model import TableModel
 
@@ -92,14 +92,15 @@ def standardisation_expressions(model: TableModel, scaler: Scaler) -> tuple[Any,
     mean = counts @ X.expression / cp.sum(counts)
     variance = counts @ cp.square(X.expression - cp.outer(np.ones(X.shape[0]), mean)) / cp.sum(counts)
 
-    def spread(variance: Array) -> Array:
-        return np.sqrt(np.where(variance > 0, variance, 1.0))
+    def spread(variance: Array, mean: Array) -> Array:
+        return np.sqrt(np.where(varies(variance, mean, X.shape[0]), variance, 1.0))
 
     # A column that becomes constant jumps to the spread 1, which no solver can be told.
-    spreads = NumericFunction("spread", spread, [lambda v: 0.5 / spread(v)], variance)
-    return mean if scaler.with_mean else cp.Constant(
-        np.zeros(d)
-    ), spreads if scaler.with_std else cp.Constant(np.ones(d))
+    partials = (lambda v, m: 0.5 / spread(v, m)), (lambda v, m: 0 * m)
+    shift = mean if scaler.with_mean else cp.Constant(np.zeros(d))
+    if not scaler.with_std:
+        return shift, cp.Constant(np.ones(d))
+    return shift, NumericFunction("spread", spread, partials, variance, mean)
 
 
 def _l1_bound(model: TableModel, penalty: Penalty, alpha: float, is_mean: bool) -> float | None:

@@ -26,8 +26,8 @@ from bilevel.solvers.newton import NewtonStep, damped_newton
 #: A cold fit on many rows starts from the fit to one in this many ("logistic" in
 #: examples/benchmarks/learners.py, as is the next).
 _THINNING = 12
-#: An old factorisation is kept while each step cuts the decrement to this share: about a digit of θ.
-_CONTRACTION = 0.02
+#: An old factorisation is kept while each step cuts the decrement to this share: over a digit of θ.
+_CONTRACTION = 0.002
 #: The relative residual to which conjugate gradients solve for a step.
 _FORCING = 0.03
 
@@ -103,7 +103,9 @@ class _SmoothDescent(Descent):
         moves, decrement = self.design.scores(step), -float(np.vdot(gradient, step))
         reach = np.abs(moves[self.present]).max()
         # The test costs passes over the rows, so it waits until a step is short.
-        is_short = reach < max(1e-3, 1e3 * accuracy) * self.unit or (is_fresh and decrement < 1e-12)
+        is_short = reach < max(1e-3 if is_fresh else 0, 1e3 * accuracy) * self.unit or (
+            is_fresh and decrement < 1e-12
+        )
         if is_short or self.loss.is_residual:
             residual = self._residual(at, step, moves, decrement, is_fresh)
             if residual is not None:

@@ -16,6 +16,7 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import InputError, NoResponseError, TooLargeError
 from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.rewriting import substitute
 from bilevel.expressions.values import current_values, value_at
 from bilevel.followers.base import Response
 from bilevel.followers.kkt import KKTSystem
@@ -101,9 +102,8 @@ class KernelLearner(TableModel):
         self._shift: Any = None
         self._spread: Any = None
         if scaler:
-            self._shift, self._spread = standardisation_expressions(
-                self, Scaler() if scaler is True else scaler
-            )
+            scaler = scaler if isinstance(scaler, Scaler) else Scaler()
+            self._shift, self._spread = standardisation_expressions(self, scaler)
         if isinstance(gamma, str) and gamma in ("auto", "scale"):
             gamma = self._scale_gamma() if gamma == "scale" else 1 / d
         else:
@@ -141,8 +141,14 @@ class KernelLearner(TableModel):
 
     def fit(self) -> KernelFit:
         fit, point = super().fit(), {v: np.array(value) for v, value in current_values(self.inputs).items()}
+        leaves = [p for source in self.sources for p in source.expression.parameters()]
+        settings = {parameter: np.array(parameter.value) for parameter in leaves}
+
+        def similarities(X: Any) -> Array:
+            return value_at(substitute(self._similarities(X), settings), point)
+
         parts = fit.coef, fit.intercept, fit.classes, fit.feature_names, fit.loss
-        return KernelFit(*parts, similarities=lambda X: value_at(self._similarities(X), point))
+        return KernelFit(*parts, similarities=similarities)
 
     def respond(
         self, point: Mapping[cp.Variable, Array], *, warm: Response | None = None, smoothing: float = 0.0
@@ -175,13 +181,13 @@ class KernelLearner(TableModel):
         rows = loss_terms(writer, C)
         own = (1.0 if strength.is_C else strength.setting) * penalty.derivative_expression(self.coef)
         writer.stationary(
-            f"{symbol}{penalty.derivative_formula}ᵢ {rows.prefix} {rows.gradient}", own + rows.gradients
+            f"{symbol}{penalty.formulas[1]}ᵢ {rows.prefix} {rows.gradient}", own + rows.gradients
         )
         if self.fit_intercept:
             writer.stationary("Σᵢ wᵢ", cp.sum(self.coef))
         else:
             writer.equal("b = 0", self.intercept)
-        norm = penalty.formula.replace("‖w‖²", "w·K w")
+        norm = penalty.formulas[0].replace("‖w‖²", "w·K w")
         return writer.finish(f"minimise {symbol}{norm} + {'C ' * strength.is_C}Σᵢ sᵢ {rows.loss}")
 
     def _similarities(self, X: Any) -> cp.Expression:

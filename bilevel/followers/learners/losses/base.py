@@ -10,6 +10,7 @@ from bilevel.arrays import Array
 from bilevel.errors import DataError, ModelError
 from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import value_at
+from bilevel.followers.learners.subclassing import mismatch, reset_inherited
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,18 @@ class Loss(ABC):
     definitions: tuple[str, ...] = ()
 
     def __init_subclass__(cls) -> None:
+        if getattr(cls, "__final__", False):
+            raise ModelError(
+                f"{cls.__name__} derives from a hinge, quantile or multinomial loss, whose fit suits "
+                "no other. Derive a smooth loss from MarginLoss or ResidualLoss, or use bl.Argmin."
+            )
         # A subclass is another function, of which its parent's facts may be false.
         if "facts" not in vars(cls):
             cls.facts = Facts()
+        functions = "value", "derivative", "curvature", "phi", "phi_derivative", "phi_curvature"
+        forms = "expression", "derivative_expression", "phi_expression", "phi_derivative_expression", "mean"
+        texts = "formula", "derivative_formula", "definitions"
+        reset_inherited(cls, functions, (*forms, *texts, "label_derivative"))
 
     @abstractmethod
     def value(self, scores: Array, y: Array) -> Array:
@@ -117,7 +127,7 @@ class Loss(ABC):
         return None
 
     def require_matching_forms(self) -> None:
-        """Refuse cvxpy forms that are another function's, as a subclass inherits. Solvers trust them."""
+        """Refuse cvxpy forms that are another function's. Solvers trust them."""
         if self.facts.name or self.has_kinks:
             return
         f, labels = np.linspace(-3.1, 2.9, 12), [-1.0, 1.0] if self.is_classification else [1.0, 2.0]
@@ -126,14 +136,6 @@ class Loss(ABC):
         slopes = value_at(self.derivative_expression(cp.Constant(f), cp.Constant(y)), {})
         if not (np.isclose(mean, self.value(f, y).mean()) and np.allclose(slopes, self.derivative(f, y))):
             raise mismatch(self)
-
-
-def mismatch(function: object) -> ModelError:
-    """Return the error for a loss or a penalty whose two forms differ."""
-    return ModelError(
-        f"The cvxpy form of {type(function).__name__} differs from its NumPy form. "
-        "Correct it, and run bl.testing.check_learner."
-    )
 
 
 def loss_gradient(loss: Loss, X: Array, y: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:

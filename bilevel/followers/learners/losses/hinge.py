@@ -1,6 +1,7 @@
 """The loss of the support vector machine."""
 
 from dataclasses import dataclass
+from typing import final
 
 import cvxpy as cp
 import numpy as np
@@ -10,6 +11,7 @@ from bilevel.followers.learners.losses.base import Facts, margin_expression
 from bilevel.followers.learners.losses.piecewise import Kink, PiecewiseLinear
 
 
+@final
 @dataclass(frozen=True)
 class Hinge(PiecewiseLinear):
     """max(0, 1 - y f)."""

@@ -1,10 +1,10 @@
 """The log-loss, for two classes and for more."""
 
 from dataclasses import dataclass
+from typing import final
 
 import cvxpy as cp
 import numpy as np
-from scipy.special import expit
 
 from bilevel.arrays import Array
 from bilevel.followers.learners.losses.base import Facts, Loss, margin_expression, score_expression
@@ -37,10 +37,6 @@ class Logistic(Loss):
         tail = logistic_tail(scores)
         return tail * (1 - tail)
 
-    def probabilities(self, scores: Array) -> Array:
-        """Return the probabilities of the negative and the positive class, shape (n, 2)."""
-        return np.stack([expit(-scores), expit(scores)], axis=-1)
-
     def expression(self, scores: cp.Expression, y: Array) -> cp.Expression:
         return cp.logistic(cp.multiply(-y, scores))
 
@@ -54,6 +50,7 @@ class Logistic(Loss):
         return Multinomial() if count > 2 and self.facts.name else super().for_classes(count)
 
 
+@final
 @dataclass(frozen=True)
 class Multinomial(Loss):
     """log Σ_k exp(f_k) - f_y. A row has one score for each class, and its label is its class's index."""
@@ -68,24 +65,18 @@ class Multinomial(Loss):
         return np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(y)), y]
 
     def derivative(self, scores: Array, y: Array) -> Array:
-        slopes, own = self.probabilities(scores), (np.arange(len(y)), y)
+        slopes, own = _softmax(scores), (np.arange(len(y)), y)
         # p_y - 1 as minus the sum of the others keeps its digits when p_y is near 1.
         slopes[own] = 0.0
         slopes[own] = -slopes.sum(axis=1)
         return slopes
 
     def curvature(self, scores: Array, y: Array) -> Array:
-        p, k = self.probabilities(scores), np.arange(scores.shape[1])
+        p, k = _softmax(scores), np.arange(scores.shape[1])
         matrices = p[:, :, None] * -p[:, None, :]
         matrices[:, k, k] = 0.0
         matrices[:, k, k] = -matrices.sum(axis=2)
         return matrices
-
-    def probabilities(self, scores: Array) -> Array:
-        """Return the softmax of each row, shape (n, K)."""
-        p = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        p /= p.sum(axis=-1, keepdims=True)
-        return p
 
     def expression(self, scores: cp.Expression, y: Array) -> cp.Expression:
         return cp.log_sum_exp(scores, axis=1) - scores[np.arange(len(y)), y]
@@ -104,6 +95,12 @@ class Multinomial(Loss):
 
     def for_classes(self, count: int) -> Loss:
         return Logistic().for_classes(count)
+
+
+def _softmax(scores: Array) -> Array:
+    p = np.exp(scores - scores.max(axis=1, keepdims=True))
+    p /= p.sum(axis=1, keepdims=True)
+    return p
 
 
 def logistic_tail(scores: Array) -> Array:

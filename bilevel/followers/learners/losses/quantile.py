@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import final
 
 import cvxpy as cp
 
@@ -11,6 +12,7 @@ from bilevel.followers.learners.losses.base import Facts
 from bilevel.followers.learners.losses.piecewise import Kink, PiecewiseLinear
 
 
+@final
 @dataclass(frozen=True)
 class Quantile(PiecewiseLinear):
     """max(τ r, (τ - 1) r) for r = y - f and the quantile τ."""
