@@ -99,7 +99,7 @@ def load_certificate(path: str | Path) -> Certificate:
 
 
 def _archive(
-    result: Result, sets: list[tuple[Array, ...]], certificate: Certificate | None
+    result: Result, sets: Iterable[tuple[Array, ...]], certificate: Certificate | None
 ) -> dict[str, Any]:
     arrays: dict[str, Any] = {"format_version": ARCHIVE_VERSION}
     for count, parts in enumerate(sets, start=1):

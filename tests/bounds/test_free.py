@@ -9,6 +9,7 @@ import pytest
 from scipy.special import expit
 
 import bilevel as bl
+from bilevel.bounds import best_certificate
 from bilevel.bounds.free import parabolas
 from bilevel.bounds.table import EditTable
 from tests.bounds import cases
@@ -118,3 +119,22 @@ def test_a_thorough_proof_confines_the_weights_and_proves_more():
     assert bl.check_bound(result.certificate, X0, y) == pytest.approx(result.bound)
     for each in tampered(result.certificate, np.random.default_rng(0), 10):
         assert bl.check_bound(each, X0, y) <= result.value
+
+
+@pytest.mark.parametrize("learner", ["LogisticRegression", "SVM", "OLS"])
+def test_the_bound_does_not_depend_on_units(learner):
+    (X0, y), change = classification(30, 2), None
+    shares = []
+    for unit, worth in (1, 1), (1e4, 1e-6), (1e-4, 1e6):
+        X, settings = cp.Variable(X0.shape), {} if learner == "OLS" else {"C": unit**-2}
+        model = getattr(bl, learner)(X, y, **settings)
+        effort = cp.sum_squares(X / unit - X0)
+        problem = bl.Problem(cp.Minimize(worth * (cp.square(unit * model.coef[1]) + effort)), [model])
+        if change is None:
+            problem.solve(prove=False)
+            change = X.value - X0
+        incumbent = problem.evaluate({X: unit * (X0 + change)})
+        shares.append(best_certificate(problem.normal_form(), incumbent).bound / incumbent.value)
+    assert shares[0] > 0.3
+    # The search stops within a twentieth of the gap, which is a quarter for the SVM.
+    np.testing.assert_allclose(shares, shares[0], rtol=0.01 if learner == "SVM" else 1e-4)

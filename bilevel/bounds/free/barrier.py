@@ -8,16 +8,17 @@ row's e = curvature - k|v|² is positive, and so is
 Nothing here needs to be trusted: `Lagrangian.bound` checks the result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
 from bilevel.arrays import Array
 from bilevel.bounds.free.lagrangian import Lagrangian, Multipliers, inverse_root
-from bilevel.bounds.free.newton import Iterate, newton_step
+from bilevel.bounds.free.newton import BarrierPoint, newton_step
 from bilevel.bounds.free.parabolas import PARABOLAS, least_logistic_curvature
 from bilevel.solvers.newton import NewtonStep, damped_newton
 
@@ -33,7 +34,7 @@ class Barrier:
     price: float
     budget: float
 
-    def start(self) -> Iterate | None:
+    def start(self) -> BarrierPoint | None:
         """Return a point well inside the barriers."""
         lagrangian, table, goals, price = (
             self.lagrangian,
@@ -65,7 +66,7 @@ class Barrier:
             Multipliers(price, v, tau, mu, np.array([tau * alpha, 4 * tau / table.caps])), alpha, np.inf
         )
 
-    def resume(self, earlier: Iterate, weight: float) -> Iterate | None:
+    def resume(self, earlier: BarrierPoint, weight: float) -> BarrierPoint | None:
         """Return the iterate of a problem with fewer goals, with small weights on the new ones."""
         goals, mu = self.lagrangian.goals, earlier.multipliers.mu
         values = goals.at(earlier.theta)[0]
@@ -74,10 +75,12 @@ class Barrier:
         mu[goals.is_risk] /= mu[goals.is_risk].sum()
         return self.at(earlier.multipliers._replace(mu=mu), earlier.alpha, weight) or self.start()
 
-    def centre(self, iterate: Iterate, weight: float, stop: Callable[[Iterate], bool]) -> Iterate:
+    def centre(
+        self, iterate: BarrierPoint, weight: float, stop: Callable[[BarrierPoint], bool]
+    ) -> BarrierPoint:
         """Return about the maximum of the value plus `weight` times the barriers."""
 
-        def propose(here: Iterate) -> NewtonStep[Iterate] | None:
+        def propose(here: BarrierPoint) -> NewtonStep[BarrierPoint] | None:
             if stop(here):
                 return None
             room = here.multipliers.price - self.price
@@ -89,9 +92,10 @@ class Barrier:
                 return None
 
             def shifted(length: float) -> Multipliers:
-                return Multipliers(*(a + length * b for a, b in zip(here.multipliers, step, strict=False)))
+                pairs: Iterable[Any] = zip(here.multipliers, step, strict=False)
+                return Multipliers(*(a + length * b for a, b in pairs))
 
-            def move(length: float) -> tuple[Iterate, float]:
+            def move(length: float) -> tuple[BarrierPoint, float]:
                 if (there := self.at(shifted(length), here.alpha, 1e-2 * weight)) is None:
                     return here, np.inf
                 return there, here.value - there.value + weight * (here.barriers - there.barriers)
@@ -103,7 +107,7 @@ class Barrier:
 
         return damped_newton(iterate, propose, 40)[0]
 
-    def at(self, multipliers: Multipliers, alpha: Array, tolerance: float) -> Iterate | None:
+    def at(self, multipliers: Multipliers, alpha: Array, tolerance: float) -> BarrierPoint | None:
         """Minimise L by Newton's method from `alpha`; None outside the barriers."""
         lagrangian, table, c = self.lagrangian, self.lagrangian.table, self.lagrangian.table.caps
         if (inside := self._barriers(multipliers)) is None:
@@ -126,11 +130,11 @@ class Barrier:
             if np.abs(step).max() < (0.5 if expansion.curvatures @ beta**2 < tolerance else 1e-6):
                 break
         owed = (multipliers.price - self.price) * self.budget if self.budget < np.inf else 0.0
-        return Iterate(
+        return BarrierPoint(
             multipliers, lagrangian.goals.origin + delta, alpha, expansion.value - fall - owed, *inside
         )
 
-    def certified(self, iterate: Iterate) -> Multipliers:
+    def certified(self, iterate: BarrierPoint) -> Multipliers:
         """Return the multipliers as `Lagrangian.bound` takes them, which needs α more exactly than we do."""
         iterate = self.at(iterate.multipliers, iterate.alpha, 0.0) or iterate
         return iterate.multipliers._replace(rows=self._rows(iterate.multipliers, iterate.alpha))
@@ -143,7 +147,7 @@ class Barrier:
         return np.array([np.log(rest / alpha), (pi - multipliers.tau * alpha) * table.caps / (alpha * rest)])
 
     def _barriers(self, multipliers: Multipliers) -> tuple[float, Array] | None:
-        """Return `Iterate.barriers` and `Iterate.root`, or None outside the barriers."""
+        """Return `BarrierPoint.barriers` and `BarrierPoint.root`, or None outside the barriers."""
         table, (price, v, tau, mu, (pi, curvature), *_) = self.lagrangian.table, multipliers
         effort_weight, room = self.lagrangian.effort_weight(multipliers), tau * table.caps - pi
         positive = np.append(mu, price - self.price) if self.budget < np.inf else mu

@@ -56,8 +56,8 @@ class Outline:
 
     def __init__(self, form: Form, models: Models, near: Array) -> None:
         self.variables, origin = form.model_variables, models.nearest(near)
-        empty = (np.zeros((0, *origin.shape * order)) for order in range(3))
-        self.quadratics = Quadratics(origin, models.basis, *empty, np.zeros(0, dtype=bool))
+        values, slopes, hessians = (np.zeros((0, *origin.shape * order)) for order in range(3))
+        self.quadratics = Quadratics(origin, models.basis, values, slopes, hessians, np.zeros(0, dtype=bool))
         terms = [term.scaled() for term in form.risk_terms]
         self._risk = sum(terms, cp.Constant(0.0))
         self._risk_hessian = self._hessian(sum(filter(_is_quadratic, terms), cp.Constant(0.0)), 1.0)

@@ -17,7 +17,7 @@ from bilevel.bounds.table import EditTable
 _CURVED = [0, 1, 2, 5, 6, 7]
 
 
-class Iterate(NamedTuple):
+class BarrierPoint(NamedTuple):
     """Multipliers inside the barriers, with the minimum of L that they give.
 
     Attributes:
@@ -36,7 +36,7 @@ class Iterate(NamedTuple):
 
 
 def newton_step(
-    lagrangian: Lagrangian, here: Iterate, matrices: Array, weight: float, budget: float, room: float
+    lagrangian: Lagrangian, here: BarrierPoint, matrices: Array, weight: float, budget: float, room: float
 ) -> tuple[tuple[Array, ...], float]:
     """Return the change in the price, v, τ, μ and the rows, and the slope of the barrier function along it.
 
@@ -68,7 +68,7 @@ def newton_step(
     upper[V, Q], upper[MU, -1] = 0.5, goals.is_risk
     whitened, share = here.root @ matrices @ here.root.T, weight / len(here.root)
     gradient[IN_M] += share * np.trace(whitened, axis1=1, axis2=2)
-    hessian[IN_M, IN_M] = -share * np.tensordot(whitened, whitened, [(1, 2), (1, 2)])
+    hessian[IN_M, IN_M] = -share * np.tensordot(whitened, whitened, ((1, 2), (1, 2)))
     variance, gradient[Q], share = -2 * gradient[Q], 0.0, weight / (len(mu) + has_budget)
     gradient[MU] += share / mu
     hessian[MU, MU] -= np.diag(share / mu**2)

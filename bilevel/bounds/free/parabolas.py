@@ -61,8 +61,9 @@ def least_logistic_curvature(r: Array) -> Array:
 
 def squared(table: EditTable, tau: float, margin: Array, tilt: Array) -> Parabolas:
     """The term is a parabola, since α = c (response - p). As above, π = τα + `tilt` c at p = `margin`."""
-    alpha, excess = table.caps * (table.responses - margin), table.caps * tilt
-    size = tau * (np.abs(margin) + np.abs(table.responses)) + np.abs(tilt)
+    responses = np.asarray(table.responses)
+    alpha, excess = table.caps * (responses - margin), table.caps * tilt
+    size = tau * (np.abs(margin) + np.abs(responses)) + np.abs(tilt)
     return Parabolas(
         tau * alpha + excess, alpha, excess * margin, -tau * margin - tilt, 2 * tau / table.caps, size
     )

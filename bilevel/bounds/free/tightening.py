@@ -7,7 +7,7 @@ import numpy as np
 from bilevel.bounds.free.barrier import Barrier
 from bilevel.bounds.free.goals import Quadratics
 from bilevel.bounds.free.lagrangian import Multipliers
-from bilevel.bounds.free.newton import Iterate
+from bilevel.bounds.free.newton import BarrierPoint
 from bilevel.bounds.free.slabs import Slabs
 from bilevel.bounds.table import EditTable
 
@@ -27,7 +27,7 @@ class Tightening:
         self.slabs = Slabs.around_any_fit(table, goals, self.axes)
         self.steps, self._stop = list[tuple[int, Multipliers]](), stop
         # A side's problem keeps its barriers as the box shrinks, so it can go on from its last iterate.
-        self._last: dict[int, Iterate] = {}
+        self._last: dict[int, BarrierPoint] = {}
 
     def sweep(self, reach: float) -> bool:
         """Move in the sides of the wider axes, for attacks with E ≤ `reach`; say if the box shrank much."""
@@ -48,7 +48,7 @@ class Tightening:
             return
         opposite = self.slabs.floors[side] + width
 
-        def stop(here: Iterate) -> bool:
+        def stop(here: BarrierPoint) -> bool:
             return here.value > opposite + width or self._stop()
 
         weight = opposite - iterate.value

@@ -43,7 +43,7 @@ def most_training_loss(
         require_plain_learner(learner)
     except Obstacle:
         return None
-    places, options = [], []
+    places, options = list[RowRegion](), []
     for label, x, constraints in regions:
         is_shift = learner.row_loss.is_residual
         if isinstance(label, cp.Expression) and not is_shift:
@@ -119,7 +119,7 @@ def check(certificate: Certificate, X: Any, y: Any) -> float:
         RowRegion.from_data({name.removeprefix(f"region{place}_"): part for name, part in data.items()})
         for place in places
     ]
-    penalty = (data[name] for name in ("l1", "l2", "scales", "fit_intercept"))
+    penalty = data["l1"], data["l2"], data["scales"], data["fit_intercept"]
     loss, totals = losses.named(data["loss"]), data["group_weights"]
     insertion = Insertion(loss, X, y, weights, *penalty, regions, options, totals)
     witnesses = [data[f"multipliers_region{place}"] for place in places]

@@ -44,9 +44,10 @@ def solve(form: Form, run: Run, options: DecompositionOptions) -> Proposal:
     try:
         if models.is_pinned:
             dual = recovery.climb()
-            certificate = certify(reading, models, "bound", dual.prices)
-            if (bound := certificate.bound) == np.inf:
-                return _infeasible(certificate)
+            if run.prove:
+                certificate = certify(reading, models, "bound", dual.prices)
+                if (bound := certificate.bound) == np.inf:
+                    return _infeasible(certificate)
             recovery.attack_from(dual, options.restarts)
         else:
             recovery.over_models()
@@ -89,7 +90,7 @@ def reservation(form: Form) -> str | None:
 
 METHOD = Method(
     name="decomposition",
-    summary="prices the fit's equations and solves row by row; a bound if coef and intercept are pinned",
+    summary="prices the fit's equations and solves row by row, for squared edits of a classifier's features",
     obstacle=obstacle,
     solve=solve,
     options=DecompositionOptions,

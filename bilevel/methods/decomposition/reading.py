@@ -81,4 +81,4 @@ def read(form: Form) -> Decomposable:
         # Squaring a lone effort keeps its minimisers.
         weight, norm = form.effort_terms[0]
         form = replace(form, objective=weight**2 * cp.square(norm) + form.constant)
-    return Decomposable(**vars(edits) | {"form": form, "models": models})
+    return Decomposable(**vars(replace(edits, form=form)), models=models)
