@@ -38,12 +38,12 @@ def compared(
     """Return the case that solves with these options and no proof, and then runs the baseline."""
 
     def check(result: bl.Result) -> dict[str, Any]:
-        began = time.process_time()
+        refitted, began = refit(), time.process_time()
         fit()
         fitted = time.process_time()
         value = baseline()
         cost = (time.process_time() - fitted) / (fitted - began)
-        measures = {"refit": refit(), "baseline": value, "baseline_cost": cost}
+        measures = {"refit": refitted, "baseline": value, "baseline_cost": cost}
         return {"value": result.value, "ended": str(result.status), **measures}
 
     return Case(partial(problem.solve, prove=False, **options), reference=fit, check=check)
@@ -111,13 +111,12 @@ def ball(learner: str, count: int = 10) -> Case:
         return hinge(model, X0, y0) if learner == "SVM" else log_loss(y0, model.predict_proba(X0))
 
     model = getattr(bl, learner)(cp.vstack([X0, Z]), np.append(y0, labels))
-    problem, found = bl.Problem(cp.Maximize(model.loss(X0, y0)), [model, *limits]), []
+    problem = bl.Problem(cp.Maximize(model.loss(X0, y0)), [model, *limits])
 
     def baseline() -> float:
-        found.append(harm(Z.value))
         return harm(least_margin(Z, labels, limits, fit(X0, y0).coef_[0]))
 
-    return compared(problem, lambda: fit(X0, y0), found.pop, baseline)
+    return compared(problem, lambda: fit(X0, y0), lambda: harm(Z.value), baseline)
 
 
 def regression_rows(learner: str, seed: int, count: int = 60) -> Case:

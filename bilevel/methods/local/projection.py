@@ -6,6 +6,7 @@ from functools import cached_property
 import cvxpy as cp
 
 from bilevel.arrays import Point
+from bilevel.errors import SolverError
 from bilevel.expressions.rewriting import freeze_parameters
 from bilevel.methods.base import Run
 from bilevel.methods.local.steps.iterate import Iterate
@@ -51,4 +52,9 @@ class RegionProjection:
             return None
         convex = (limit for limit in map(freeze_parameters, region.others) if limit.is_dcp())
         is_outside = any(violation(limit, run.start, {}) > run.feasibility_tolerance for limit in convex)
-        return self(run.start) if is_outside else run.start
+        try:
+            return self(run.start) if is_outside else run.start
+        except SolverError:
+            if run.expired:
+                return run.start
+            raise

@@ -59,11 +59,15 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
     if is_immediate:
         enter(first, _FIRST_STEPS)
     further = starts.further(first, lambda: ranking[0][1].iterate if ranking else first)
-    for start in islice(further, 0 if run.expired else restarts):
-        # A start may lie where some atom has no derivative, as the entropy has none at 0.
-        with suppress(ModelError, SolverError):
-            if start is not None:
-                enter(start, _STEPS)
-        if run.expired:
-            break
+    try:
+        for start in islice(further, 0 if run.expired else restarts):
+            # A start may lie where some atom has no derivative, as the entropy has none at 0.
+            with suppress(ModelError, SolverError):
+                if start is not None:
+                    enter(start, _STEPS)
+            if run.expired:
+                break
+    finally:
+        # After Ctrl-C the check tries this point: the run cannot rank those of smoothed followers.
+        run.latest = ranking[0][1].iterate.leader if ranking else run.latest
     yield from (contender for _, contender in ranking)

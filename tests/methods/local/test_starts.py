@@ -90,6 +90,8 @@ def test_with_no_time_no_further_start_is_tried(method):
     new = cp.Variable((2, 4), bounds=[-3, 3])
     model = bl.LogisticRegression(cp.vstack([X, new]), np.append(y, [1, -1]))
     problem = bl.Problem(cp.Maximize(model.loss(X, y)), [model])
+    outside = bl.Problem(problem.objective, [model, new @ np.tri(4, 2) >= 8])
+    assert outside.solve(method, time_limit=0, prove=False).status == "not_found"
     result = problem.solve(method, restarts=10**6, time_limit=0, prove=False)
     assert (result.status, len(result.history)) == ("feasible", 1)
     with pytest.raises(bl.MethodError, match="restarts"):

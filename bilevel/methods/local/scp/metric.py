@@ -21,7 +21,8 @@ _LEAST = 1e-3
 class AdaptiveMetric:
     """The proximal term's weights m. `weights` is updated in place.
 
-    Entries turn at every kink of a follower's loss, so with those nothing is adapted.
+    Under a loss with kinks, entries that cost effort turn at every kink, and are not adapted. Those that only
+    have a box are, which the benchmark's one row against an SVM needs.
     """
 
     def __init__(self, model: StepModel) -> None:
@@ -29,9 +30,11 @@ class AdaptiveMetric:
         uneven = [p for p in form.effort.penalties if p.kind == "l1" or p.axis == 1]
         uneven += [ball.distance for ball in form.region.balls if ball.distance.kind == "l1"]
         uneven += [effort.distance for effort in model.proximal_efforts if isinstance(effort, LargestEntry)]
-        has_kinks = any(follower.smoothing_schedule for follower in form.followers)
         #: The axes along which each adapted variable's entries share a weight.
-        self._axes = {d.variable: (1,) if d.axis else () for d in uneven if d.variable.ndim and not has_kinks}
+        self._axes = {d.variable: (1,) if d.axis else () for d in uneven if d.variable.ndim}
+        if any(follower.smoothing_schedule for follower in form.followers):
+            is_boxed = not (form.effort_terms or form.region.balls)
+            self._axes = {v: () for v in form.leaders if v.ndim and is_boxed}
         self._last: dict[cp.Variable, tuple[Array, Array]] = {}
         self.weights: Point = dict(model.metric)
         for variable, axes in self._axes.items():

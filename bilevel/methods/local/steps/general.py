@@ -28,7 +28,7 @@ from bilevel.solvers import Verdict, solve
 
 #: The most leader variables, and entries of the dense M, that cvxpy is given.
 MOST_VARIABLES, MOST_ENTRIES = 1_000_000, 5_000_000
-#: The same for a step of a local method. At these it takes under 1 GB, and a second to compile.
+#: The same for a step of a local method. At these it takes under 1 GB.
 _MOST_REPEATED = (100_000, 1_000_000)
 #: cvxpy's default backend takes memory quadratic in the size of a matrix variable X to compile `X @ w`.
 BACKEND = "SCIPY"
