@@ -41,7 +41,7 @@ def tables() -> Iterator[tuple[str, np.ndarray, np.ndarray, bool]]:
     X = rng.normal(size=(2000, 50))
     for effect in (0.2, 0.5):
         y = effect * X[:, 0] + X[:, 1:] @ rng.normal(size=49) + rng.normal(size=2000)
-        yield f"Gaussian, effect {effect}", X, y, False
+        yield f"Gaussian, effect {effect}", np.column_stack([X, np.ones(2000)]), y, False
     for file, formula, is_logit in REAL:
         if (path := bl.datasets.folder() / file).is_file():
             y, X = formulaic.model_matrix(formula, pd.read_csv(path))

@@ -12,6 +12,8 @@ from bilevel.followers.learners.influence import equal_sized
 
 #: The most numbers in a table of pair sums, or in a block of inner products: 32 MB.
 _HELD = 4_000_000
+#: A pass over pairs that would cover less than this share of the vectors is not worth its time.
+_LEAST_SHARE = 1e-3
 
 
 class Work(NamedTuple):
@@ -58,7 +60,10 @@ class PairSums:
     def __init__(self, vectors: Array, depth: int, work: Work, power: int = 1) -> None:
         count = len(vectors)
         self.lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) ** power
-        longest = np.argsort(-self.lengths, kind="stable")[: int(min(work.pairs // count, _HELD))]
+        afforded = int(min(work.pairs // count, _HELD))
+        longest = np.argsort(-self.lengths, kind="stable")[
+            : afforded if afforded >= _LEAST_SHARE * count else 0
+        ]
         width = max(min(depth, count, _HELD // max(len(longest), 1)), 1)
         blocks = [np.zeros((0, width))]
         for start in range(0, len(longest), height := max(_HELD // 4 // count, 1)):

@@ -168,7 +168,10 @@ class Influence:
         if self._effects is None:
             return values
         if values.ndim > 1:
-            return np.array([self.residualise(column) for column in values.T]).reshape(values.shape[::-1]).T
+            columns = np.empty(values.shape, order="F")
+            for own, column in zip(columns.T, values.T, strict=True):
+                own[:] = self.residualise(column)
+            return columns
         left = self._effects.residualise(values)
         # What rounding leaves of a column that the effects explain must not be scaled up into a regressor.
         return left * (self.weights @ left**2 > (RANK_TOLERANCE / 100) ** 2 * (self.weights @ values**2))
