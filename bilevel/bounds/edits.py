@@ -69,8 +69,16 @@ class FeatureEdits:
     @cached_property
     def statement(self) -> dict[str, Any]:
         """The learner and the effort, for a certificate. A row or column that is fixed costs infinity."""
-        learner = self.learner
+        learner, moves, inserted = self.learner, self.mobility > 0, None
+        if (
+            not self.price
+            and sum(map(np.size, self.centre.values())) <= learner.X.expression.size / 2
+            and not moves.all()
+        ):
+            # Rows inserted within balls count as edits of the centres, which are no part of the clean data.
+            inserted = np.column_stack([part[moves] for part in learner.data(self.centre)[:2]])
         return {
+            "inserted": inserted,
             "loss": learner.family,
             "C": 1 / learner.ridge if learner.ridge else np.inf,
             "fit_intercept": learner.fit_intercept,
@@ -92,8 +100,13 @@ class FeatureEdits:
 
 def stated_table(certificate: Certificate, X: Any, y: Any) -> EditTable:
     """Return the table of the problem that a certificate states, for the user's clean data."""
-    shape = len(certificate.row_costs), len(certificate.column_costs)
-    return _table(certificate.data, *checked_data(X, y, shape, certificate.classes))
+    moves, d = np.isfinite(certificate.row_costs), len(certificate.column_costs)
+    if certificate.inserted is None or np.shape(X)[0] == len(moves):
+        return _table(certificate.data, *checked_data(X, y, (len(moves), d), certificate.classes))
+    rows = np.empty((len(moves), d + 1))
+    rows[~moves] = np.column_stack(checked_data(X, y, (int(np.sum(~moves)), d), certificate.classes))
+    rows[moves] = certificate.inserted
+    return _table(certificate.data, rows[:, :-1], rows[:, -1])
 
 
 def _table(stated: Mapping[str, Any], X: Array, y: Array) -> EditTable:

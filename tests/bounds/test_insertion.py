@@ -113,3 +113,11 @@ def test_no_bound_is_claimed_for_other_rows_or_an_unbounded_region():
     found = best_certificate(bl.Problem(cp.Maximize(model.loss(X0, Y)), [model, Z <= 1]).normal_form(), None)
     # Only w' = 0 could cope with rows that are arbitrarily far away.
     assert found is None or -found.bound > 0.6
+
+
+def test_rows_in_small_balls_get_the_tighter_bound_on_edits_of_their_centres():
+    Z, model = inserted()
+    problem = bl.Problem(cp.Minimize(model.coef[0]), [model, cp.norm(Z - 1, axis=1) <= 0.2])
+    result = problem.solve(restarts=0)
+    assert result.certificate.name == "free model"
+    assert bl.check_bound(result.certificate, X0, Y) == pytest.approx(result.bound)
