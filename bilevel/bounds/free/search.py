@@ -22,13 +22,13 @@ from bilevel.modelling.form import Form
 
 #: Each goal keeps a matrix of this order.
 _MOST_FEATURES = 500
-#: Past this n (d + 30)², only a thorough proof goes beyond the attack's own multipliers.
+#: Past this work, (n + 10 d)(d + 30)², only a thorough proof goes beyond the attack's own multipliers.
 _MOST_WORK = 5e7
 #: By default and if thorough: the share of the gap that is not worth further steps.
 _SHARE_OF_GAP = 0.05, 0.002
 #: By default and if thorough: how many more prices are tried for a Frobenius norm beside a risk.
 _PRICES = 4, 24
-#: Past this n d (d + 30)², not even a thorough proof confines the weights: it would take many minutes.
+#: Past this work times d, not even a thorough proof confines the weights: it would take many minutes.
 _MOST_THOROUGH_WORK = 1e9
 #: The most sweeps over the sides of the box.
 _SWEEPS = 12
@@ -87,7 +87,7 @@ class MultiplierSearch:
         is_limited = (self.price or self.budget < np.inf) and (has_floor or not self._is_curved)
         if not (is_limited and self.outline.quadratics.is_risk.any()):
             return None
-        work = n * (d + 30) ** 2
+        work = (n + 10 * d) * (d + 30) ** 2
         goes_on = self.request.thorough or work <= _MOST_WORK
         if loss == "squared":
             self._add_for_squares(self.price, goes_on)

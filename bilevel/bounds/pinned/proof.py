@@ -17,6 +17,9 @@ from bilevel.bounds.pinned.unreachable import Support, refutation, refutation_fr
 from bilevel.bounds.table import EditTable
 from bilevel.modelling.form import Form
 
+#: Each Newton step factorises a matrix of this order.
+MOST_FEATURES = 5000
+
 _PROOFS = {
     "bound": "multipliers for the equations of the pinned model",
     "infeasible": "multipliers that put the pinned weights out of reach",
@@ -28,6 +31,8 @@ def read(form: Form) -> tuple[FeatureEdits, Models]:
     edits = read_edits(form)
     if edits.learner.family not in LOSSES:
         raise Obstacle("the learner is not a binary SVM or LogisticRegression")
+    if edits.learner.coef.size > MOST_FEATURES:
+        raise Obstacle(f"X has more than {MOST_FEATURES} columns")
     if not (models := read_models(form, edits.learner.fit_intercept)).pins_coef:
         raise Obstacle("the goals do not pin coef")
     return edits, models

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bilevel.bounds.base import Certificate, Obstacle
-from bilevel.bounds.pinned.proof import certify, refute
+from bilevel.bounds.pinned.proof import MOST_FEATURES, certify, refute
 from bilevel.errors import MethodError
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.decomposition.reading import read
@@ -13,8 +13,6 @@ from bilevel.methods.decomposition.recovery import Recovery
 from bilevel.modelling.form import Form
 from bilevel.result import Status
 
-#: Each Newton step factorises a matrix of this order.
-_MOST_FEATURES = 5000
 #: Past this, "scp" searches the models faster.
 _MOST_FREE_WEIGHTS = 200
 
@@ -71,7 +69,7 @@ def obstacle(form: Form) -> str | None:
         size = read(form).learner.coef.size
     except Obstacle as reason:
         return str(reason)
-    return f"X has {size} columns, and its limit is {_MOST_FEATURES}" if size > _MOST_FEATURES else None
+    return f"X has {size} columns, and its limit is {MOST_FEATURES}" if size > MOST_FEATURES else None
 
 
 def reservation(form: Form) -> str | None:
