@@ -7,6 +7,7 @@ import os
 import resource
 import sys
 import time
+import timeit
 import warnings
 from pathlib import Path
 from typing import Any
@@ -125,17 +126,14 @@ def panel(rows: int = 1_000_000, years: int = 20) -> None:
     table["x"] = rng.normal(size=rows)
     effects = rng.normal(size=units)[table.unit] + rng.normal(size=years)[table.year]
     table["y"] = 20 / np.sqrt(rows) * table.treated + 0.5 * table.x + effects + rng.normal(size=rows)
-    formula, seconds = "y ~ treated + x | unit + year", []
-    for _ in range(3):
-        began = time.process_time()
-        pf.feols(formula, table)
-        seconds.append(time.process_time() - began)
-    began = time.process_time()
+    formula, began = "y ~ treated + x | unit + year", time.process_time()
     found = bl.audit(table, formula, term="treated")
-    fits = (time.process_time() - began) / np.median(seconds)
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    total, gigabytes = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    fit = np.median(
+        timeit.repeat(lambda: pf.feols(formula, table), timer=time.process_time, number=1, repeat=3)
+    )
     print(found.verdict)
-    print(f"{fits:.0f} pyfixest fits of {np.median(seconds):.2f} s; the process peaked at {gigabytes:.2f} GB")
+    print(f"{total / fit:.0f} pyfixest fits of {fit:.2f} s; the process peaked at {gigabytes:.2f} GB")
 
 
 if __name__ == "__main__":

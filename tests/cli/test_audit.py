@@ -50,9 +50,13 @@ def test_the_report_keeps_text_as_text_and_its_lines_reproduce_it(path, capsys):
                 "id",
                 "--threat",
                 "edit",
+                "--protect",
+                "x",
                 "--range",
                 "y=-3:3",
                 "--no-default-na",
+                "--effort",
+                "0.05",
                 "--report",
                 report,
             )

@@ -46,9 +46,13 @@ class ModelMatrices(NamedTuple):
 def build(formula: RegressionFormula, table: pd.DataFrame, spec: Any = None) -> ModelMatrices:
     """Return the matrices afresh, without the undefined rows; or by an earlier `spec`, with NaN in them."""
     data = plain_columns(table, [*formula.response, *formula.features])
+    if spec is not None:  # The levels are those of `spec`, whatever a column declares.
+        data = data.astype(dict.fromkeys(data.select_dtypes("category"), object))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        warnings.simplefilter("error", DataMismatchWarning)
+        # pyfixest's i() leaves out its reference level by the means that this warns of.
+        if not any("i" in factor.functions for factor in formula.factors.values()):
+            warnings.simplefilter("error", DataMismatchWarning)
         try:
             y, X, Z, spec = (_by_patsy if formula.uses_patsy else _by_formulaic)(formula, data, spec)
         except (DataMismatchWarning, patsy.PatsyError, FormulaicError, TypeError, ValueError) as error:

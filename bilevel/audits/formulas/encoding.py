@@ -42,8 +42,8 @@ class Encoder:
                 is_complete if formula.is_rowwise else whole[self.bookkeeping].notna().all(axis=1)
             )
         is_handed = np.asarray(is_handed)
-        if is_complete.any() and not len((design := build(formula, whole[is_handed])).rows):
-            design = build(formula, whole[is_handed := is_handed & is_complete])  # A gap spoils a mean.
+        if is_complete.any() and not len((design := self._build(whole[is_handed])).rows):
+            design = self._build(whole[is_handed := is_handed & is_complete])  # A gap spoils a mean.
         is_kept = np.zeros(len(whole), dtype=bool)
         is_kept[np.flatnonzero(is_handed)[design.rows] if is_complete.any() else []] = True
         is_kept &= is_complete
@@ -63,6 +63,13 @@ class Encoder:
         self._refuse_infinite(source.index[np.r_[self.used, self.weightless.index]])
         self._read_response()
         self._levels = {name: pd.Index(whole[name].unique()) for name in self._label_columns()}
+
+    def _build(self, rows: pd.DataFrame) -> ModelMatrices:
+        """Least squares counts a declared level that has no rows as a column; other fits would be singular."""
+        declared = [] if self.spec.is_linear else rows.select_dtypes("category").columns
+        return build(
+            self.formula, rows.assign(**{n: rows[n].cat.remove_unused_categories() for n in declared})
+        )
 
     def _is_weighty(self, whole: pd.DataFrame, is_complete: Array, labels: pd.Index) -> Array:
         if self.spec.weights is None:
@@ -114,7 +121,11 @@ class Encoder:
     def _vanishing_categories(self) -> list[Any]:
         """Return the categories whose columns go with their rows, if that bears on a standard error."""
         columns = [self.table[name] for name in self.formula.features if self.spec.clusters]
-        return [c.name for c in columns if self.formula.is_coded(c) and c.dtype != "category"]
+        return [
+            c.name
+            for c in columns
+            if self.formula.is_coded(c) and (c.dtype != "category" or not self.spec.is_linear)
+        ]
 
     def with_weightless(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Return the rows that the library fits if `rows` take the place of `table`."""
@@ -127,7 +138,7 @@ class Encoder:
 
     def afresh(self, rows: pd.DataFrame) -> ModelMatrices:
         """Return the matrices of `with_weightless(rows)`, with levels, centres and knots found anew."""
-        design, count = build(self.formula, self.handed(rows)), len(rows) + len(self.weightless)
+        design, count = self._build(self.handed(rows)), len(rows) + len(self.weightless)
         if np.count_nonzero(design.rows < count) < count:
             raise NoResponseError("The formula is undefined on some of these rows.")
         return self._coded(design.take(slice(count)))

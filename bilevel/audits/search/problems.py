@@ -19,7 +19,8 @@ from bilevel.result import Result, Status
 #: Far below the margin, so that the margin decides whether a goal is met.
 _TOLERANCE = 1e-10
 #: The cells that one search's refits may pass over, and the fewest and most refits that this may come to.
-_WORK, _REFITS = 2e8, (24, 2048)
+#: They are set by the million rows and the counts of examples/benchmarks/audit_regressions.py.
+_WORK, _REFITS = 2e8, (16, 2048)
 #: The most refits in one round of a search that offers new rows.
 _ROUND_REFITS = 40
 

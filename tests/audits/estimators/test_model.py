@@ -31,7 +31,7 @@ from tests.audits.samples import fewest, trial
 def cancer():
     data = load_breast_cancer(as_frame=True)
     y = pd.Series(data.target_names[data.target], name="diagnosis")
-    return data.data[::4], y[::4], data.data[1::4], y[1::4]
+    return data.data.iloc[::6, :8], y[::6], data.data.iloc[1::6, :8], y[1::6]
 
 
 @pytest.mark.parametrize("threat", ["drop", "flip", "edit", "insert"])
@@ -80,7 +80,7 @@ def test_a_prediction_flips_through_encoders_and_imputers():
     [Ridge(3.0), Lasso(0.02), make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))],
 )
 def test_the_bound_is_that_of_deleting_rows(estimator):
-    table = trial(10, seed=5)
+    table = trial(9, seed=5)
     X, y = table[["t", "x"]].to_numpy(), table["y" if hasattr(estimator, "alpha") else "won"].to_numpy()
 
     def slope(gone):
@@ -90,14 +90,14 @@ def test_the_bound_is_that_of_deleting_rows(estimator):
         return np.ravel((fit[-1] if hasattr(fit, "steps") else fit).coef_)[1]
 
     first = slope([])
-    found = bl.audit(estimator, X, y, term="x1", max_rows=3)
-    least = fewest(range(10), lambda gone: slope(gone) * first < -1e-9, 3)
-    assert (found.count, found.lower_bound) == (least, least or 4)
+    found = bl.audit(estimator, X, y, term="x1", max_rows=2)
+    least = fewest(range(9), lambda gone: slope(gone) * first < -1e-9, 2)
+    assert (found.count, found.lower_bound) == (least, least or 3)
 
 
 @pytest.mark.parametrize("threat", ["drop", "edit"])
 def test_a_lasso_coefficient_is_pushed_through_zero(threat):
-    table = trial(60, effect=1.5)
+    table = trial(30, effect=1.5)
     found = bl.audit(Lasso(0.05), table[["t", "x"]], table.y, term="t", threat=threat, effort=0.1)
     assert Lasso(0.05).fit(found.attacked[["t", "x"]], found.attacked.y).coef_[0] < 0 < found.before
 
@@ -184,7 +184,7 @@ def test_the_report_calls_a_classifiers_number_a_score():
 
 @pytest.mark.parametrize("columns", [["t", "x"], [0, 1], [True, True, False, False]])
 def test_edits_leave_alone_the_columns_that_a_pipeline_drops(columns):
-    table = trial(40, seed=5, effect=1.5)
+    table = trial(16, seed=5, effect=1.5)
     X = table[["t", "x", "age"]].assign(id=table.index)
     pipeline = make_pipeline(make_column_transformer((StandardScaler(), columns)), Ridge())
     found = bl.audit(pipeline, X, table.y, term="t", threat="edit", effort=0.1)

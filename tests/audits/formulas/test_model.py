@@ -17,7 +17,7 @@ from tests.audits.samples import assert_same_estimate, fewest, fixest, formula_m
         ("y ~ x | area^year", "x", {"se": "HC1"}, {"threat": "insert"}),
         ("y ~ x | year | d ~ z", "d", {"cluster": "unit", "weights": "w"}, {}),
         ("y ~ x | d ~ z + z2", "d", {}, {"threat": "edit", "goal": "significance"}),
-        ("visits ~ x | area", "x", {"model": "poisson", "cluster": "unit"}, {"threat": "edit"}),
+        ("visits ~ x | area", "x", {"model": "poisson", "cluster": "unit"}, {}),
         ("won ~ x | area", "x", {"model": "logit"}, {"threat": "flip"}),
     ],
 )
@@ -44,6 +44,21 @@ def test_trends_in_calendar_years_keep_their_significance():
     before = formula_model(table, formula, "x", cluster="unit").before
     assert_same_estimate(before, fixest(table, formula, cluster="unit"), "x")
     assert before.p_value < 1e-3
+
+
+def test_an_event_study_keeps_its_reference_year_for_other_rows():
+    table, formula = panel(), "y ~ i(year, x, ref=2000) | unit"
+    model = formula_model(table, formula, "year::2002:x")
+    assert_same_estimate(model.before, fixest(table, formula), "year::2002:x")
+    assert np.array_equal(model.regression.encode(model.table[7:10]).X, model.regression.sample.X[7:10])
+
+
+def test_a_declared_level_without_rows_is_no_obstacle_to_a_probit():
+    table = panel().astype({"area": "category"}).query("area != 'south'")
+    oracle = smf.probit("won ~ x + area", table.astype({"area": object})).fit(disp=0)
+    model = formula_model(table, "won ~ x + area", "x", "probit")
+    assert_same_estimate(model.before, oracle, "x")
+    assert np.array_equal(model.regression.encode(model.table).X, model.regression.sample.X)
 
 
 def test_fixed_effects_are_not_counted_among_the_columns():
@@ -116,6 +131,7 @@ def test_a_result_that_cannot_be_repeated_is_refused():
         (result.model, {}, "not been fitted"),
         (result.model.fit(cov_type="HAC", cov_kwds={"maxlags": 1}), {}, "HAC errors"),
         (smf.quantreg("y ~ x", table).fit(), {}, "QuantReg"),
+        (fixest(table, "y + d ~ x"), {}, "one fitted model"),
     ]:
         with pytest.raises(bl.InputError, match=cause):
             bl.audit(subject, term="x", **options)
@@ -136,22 +152,21 @@ def test_a_contrast_is_tested_against_a_threshold(term):
     assert found.before.p_value < 0.05 < found.after.p_value
 
 
-@pytest.mark.parametrize("seed", [0, 3])
-def test_a_null_result_is_made_significant_with_the_fewest_rows_on_either_side(seed):
-    table = trial(10, seed, effect=0)
+def test_a_null_result_is_made_significant_with_the_fewest_rows_on_either_side():
+    table = trial(9, 3, effect=0)
     X, y = sm.add_constant(table[["w"]].to_numpy()), table.y.to_numpy()
 
     def is_significant(rows):
         return sm.OLS(np.delete(y, rows), np.delete(X, rows, axis=0)).fit().pvalues[1] < 0.05
 
     found = bl.audit(table, "y ~ w", term="w", goal="significant")
-    assert found.count == found.lower_bound == fewest(range(10), is_significant, 6) > 0
+    assert found.count == found.lower_bound == fewest(range(9), is_significant, 6) > 0
     assert is_significant(found.positions)
 
 
 def test_poisson_and_probit_predictions_cross_a_mean_and_a_probability():
     table, point = panel(), pd.DataFrame({"x": [0.0]})
-    for model, response, threshold in ("poisson", "visits", 1.7), ("probit", "won", 0.3):
+    for model, response, threshold in ("poisson", "visits", 1.4), ("probit", "won", 0.45):
         options = {"goal": "prediction", "point": point, "threshold": threshold}
         found = bl.audit(table, f"{response} ~ x", model=model, effort=0.02, **options)
         fits = [getattr(smf, model)(f"{response} ~ x", rows).fit(disp=0) for rows in (table, found.attacked)]

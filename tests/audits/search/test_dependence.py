@@ -9,7 +9,7 @@ from tests.audits.samples import trial
 
 
 def with_functions():
-    table = trial(60, effect=1.2)
+    table = trial(60, effect=0.8)
     return table.assign(
         agesq=table.age**2 / 100, tx=table.t * table.x, is_old=table.age > 50, logw=np.log(table.w)
     )

@@ -61,7 +61,7 @@ def _require_errors(kind: str) -> str:
 
 
 def _from_pyfixest(fit: Any, table: pd.DataFrame | None, context: Mapping[str, Any]) -> FittedRegression:
-    if getattr(fit, "_method", None) not in _PYFIXEST:
+    if getattr(fit, "_method", None) not in _PYFIXEST or hasattr(fit, "all_fitted_models"):
         raise ModelError(f"Cannot audit a {type(fit).__name__}. Pass one fitted model: {_KINDS}.")
     if fit._weights_name is not None and fit._weights_type != "aweights":
         raise ModelError("With frequency weights a row stands for several. Repeat the rows, and fit again.")

@@ -104,7 +104,9 @@ class Pyfixest(Library):
             if self.convention.adjusts_rows:
                 covariance = covariance * (fit._N - fit._df_k) / (fit._N - fit._df_k - trends)
             freedom -= 0 if clusters else trends
-        return LibraryFit(coef, covariance, freedom, self._remarks(fit, count))
+        remarks = self._remarks(fit, count)
+        vars(fit).clear()  # It refers to itself, so its copies of the table would wait for the collector.
+        return LibraryFit(coef, covariance, freedom, remarks)
 
     def _as_written(self, table: pd.DataFrame, design: ModelMatrices) -> tuple[pd.DataFrame, str, str]:
         """Return the data, the main part and the first stage. The response is as `design` has coded it."""
