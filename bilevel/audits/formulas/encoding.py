@@ -65,7 +65,7 @@ class Encoder:
         self._levels = {name: pd.Index(whole[name].unique()) for name in self._label_columns()}
 
     def _build(self, rows: pd.DataFrame) -> ModelMatrices:
-        """Least squares counts a declared level that has no rows as a column; other fits would be singular."""
+        """A declared level without rows counts as a column in least squares; a GLM would be singular."""
         declared = [] if self.spec.is_linear else rows.select_dtypes("category").columns
         return build(
             self.formula, rows.assign(**{n: rows[n].cat.remove_unused_categories() for n in declared})

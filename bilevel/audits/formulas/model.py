@@ -39,7 +39,7 @@ class FormulaModel(RegressionSetup):
         self._is_linear_in_coef = is_linear = formula.is_rowwise and question.goal != "loss"
         self.has_learner = is_linear and are_few and not formula.endogenous and spec.offset is None
         self.is_linear_in_response = is_linear and spec.is_linear and formula.is_plain_response
-        self.width = sample.X.shape[1] + sample.Z.shape[1] + 4 * len(sample.effects)
+        self.width = sample.X.shape[1] + sample.Z.shape[1] + 12 * len(sample.effects)
         self.width *= 1 if spec.is_linear else 5
         self.refit_overhead = 1e5 if spec.is_linear else 3e5
         if levels:  # The effects are set up for each stage or Newton step, and each column is a call.
@@ -50,7 +50,7 @@ class FormulaModel(RegressionSetup):
 
     def _fit_clean(self) -> None:
         try:
-            self._clean = clean = self.regression(np.ones(len(self.table)))
+            clean = self.regression(np.ones(len(self.table)))
             clean.model = self.regression = replace(self.regression, aliased=clean.influence.null.shape[1])
             clean.spread()
         except NoResponseError as error:
@@ -64,6 +64,7 @@ class FormulaModel(RegressionSetup):
         # The margin covers the library's own error, so that it confirms what the search finds.
         error_share = require_agreement(self, clean) / (max(abs(self.before - self.cut), self.scale) or 1.0)
         self.precision = max(self.precision, 10 * error_share)
+        self._clean = proofs.FitSummary(clean.model, clean.value, clean.coef, clean.contrast, clean.counts)
         self.notes += [*self._reading_notes(), *remarks]
 
     def _reading_notes(self) -> list[str]:
@@ -72,6 +73,11 @@ class FormulaModel(RegressionSetup):
             self.is_classifier or self.table[self.response[0]].dtype.kind == "O"
         ):
             notes.append(f"The positive class is {encoder.classes[1]!r}.")
+        if [effect.size for effect in self.regression.sample.effects] == [2] and not self.formula.endogenous:
+            name = self.formula.effects[0].columns[0]
+            notes.append(
+                f"{name} is a fixed effect here. To use it as an instrument, write 'y ~ x | d ~ {name}'."
+            )
         if len(encoder.weightless) and self.contrast:
             notes.append(
                 "statsmodels counts the rows of weight 0 among its degrees of freedom. They stay as they are."
@@ -116,7 +122,7 @@ class FormulaModel(RegressionSetup):
         self, goal: AuditGoal, ranges: Mapping[Any, Any], most: int, *, replace: bool
     ) -> CountBound:
         # A new row could tell collinear columns apart, which adds a coefficient.
-        if not (self.has_learner and self.spec.is_linear) or self._clean.influence.null.size:
+        if not (self.has_learner and self.spec.is_linear) or self.regression.aliased:
             return CountBound()
         corners = find_corners(self.encoder, ranges)
         return (

@@ -1,17 +1,18 @@
 """State a goal for the bounds on dropped and written rows, with the library's small-sample rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bilevel.arrays import Array
 from bilevel.audits.formulas.libraries.base import Counts, critical_value
-from bilevel.audits.formulas.regression import RegressionFit
+from bilevel.audits.formulas.regression import Regression
 from bilevel.audits.model import CountBound
 from bilevel.audits.question import AuditGoal
 from bilevel.bounds.rows.dropping import DropGoal, ErrorRule, fewest_drops
 from bilevel.bounds.rows.written import WritableRows, written_reach
+from bilevel.followers.learners.influence import Influence
 
 #: A bound must leave more slack than this to rule a number of changes out.
 _ROUNDING = 1e-9
@@ -20,8 +21,18 @@ _CASCADES = 20
 _WRITTEN = "how far the rows' leverages and residuals let the fit move, whatever is written within the ranges"
 
 
+class FitSummary(NamedTuple):
+    """What the bounds need of the fit to the table as it is. The rest of it takes 170 bytes a row."""
+
+    model: Regression
+    value: float
+    coef: Array
+    contrast: Array
+    counts: Counts
+
+
 def by_dropping(
-    fit: RegressionFit, goal: AuditGoal, units: Array, most: int, is_expired: Callable[[], bool]
+    fit: FitSummary, goal: AuditGoal, units: Array, most: int, is_expired: Callable[[], bool]
 ) -> CountBound:
     """Bound how many units must be dropped from least squares, a logit, or one instrument's two stages."""
     sample, model = fit.model.sample, fit.model.spec.model
@@ -44,9 +55,9 @@ def by_dropping(
         excluded = [not any(np.array_equal(z, x) for x in exogenous.T) for z in sample.Z.T]
         if sum(excluded) != 1 or goal.side * (fit.value - goal.cut) <= 0:
             return CountBound()
-        bounds = []
+        bounds, instruments = [], Influence(sample.Z, sample.prior, effects=sample.effects)
         for y in (sample.y - goal.cut / fit.contrast[k] * sample.X[:, k], sample.X[:, k]):
-            sign = np.sign(fit.instruments.fit(y)[0] @ excluded)
+            sign = np.sign(instruments.fit(y)[0] @ excluded)
             bounds.append(fewest(sample.Z, y, sign * np.array(excluded, dtype=float), 0.0))
         return CountBound().raised(
             CountBound(min(bounds).count, f"in the reduced form or the first stage, {min(bounds).proof}")
@@ -64,7 +75,7 @@ def by_dropping(
     )
 
 
-def _error_rule(fit: RegressionFit, goal: AuditGoal, units: Array, most: int) -> ErrorRule | None:
+def _error_rule(fit: FitSummary, goal: AuditGoal, units: Array, most: int) -> ErrorRule | None:
     """Return the multiple of the raw standard error that favours the attacker most, after k drops.
 
     It ends where too few rows or clusters may remain for a standard error.
@@ -96,7 +107,7 @@ def _error_rule(fit: RegressionFit, goal: AuditGoal, units: Array, most: int) ->
     return ErrorRule(multiples, codes) if len(multiples) else None
 
 
-def _most_rows_lost(fit: RegressionFit, dropped: Array) -> Array:
+def _most_rows_lost(fit: FitSummary, dropped: Array) -> Array:
     """Add to the rows dropped those that pyfixest may then leave out, as alone in a level.
 
     A level strands its last row only after its others have gone: dropped, or stranded by another effect.
@@ -120,7 +131,7 @@ def _levels_within(codes: Array, rows: Array) -> Array:
 
 
 def by_writing(
-    fit: RegressionFit, corners: WritableRows, goal: AuditGoal, most: int, *, replace: bool
+    fit: FitSummary, corners: WritableRows, goal: AuditGoal, most: int, *, replace: bool
 ) -> CountBound:
     """Bound how many rows must be added to least squares, or be replaced."""
     sample, convention = fit.model.sample, fit.model.library.convention

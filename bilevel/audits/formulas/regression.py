@@ -77,7 +77,7 @@ class RegressionFit(PoolFit):
 
     Attributes:
         residuals, curvatures: rᵢ and dᵢ. For least squares they are p (y - xᵀβ) and p.
-        instruments, first_stage: The first stage, and its residuals; these are 0 without instruments.
+        first_stage: The residuals of the instrumented column; 0 without one.
     """
 
     def __init__(self, model: Regression, weights: Array, warm: Likelihood | None, size: int) -> None:
@@ -103,8 +103,8 @@ class RegressionFit(PoolFit):
         sample, k = self.model.sample, self.model.sample.endogenous
         X, weights = sample.X, self.weights * sample.prior
         if k is not None:
-            self.instruments = Influence(sample.Z, weights, effects=sample.effects)
-            X, self.first_stage = X.copy(), self.instruments.fit(X[:, k])[1]
+            self._instruments = Influence(sample.Z, weights, effects=sample.effects)
+            X, self.first_stage = X.copy(), self._instruments.fit(X[:, k])[1]
             X[:, k] -= self.first_stage
         self.influence = Influence(X, weights, effects=sample.effects)
         self.coef, errors = self.influence.fit(sample.y)
@@ -173,7 +173,7 @@ class RegressionFit(PoolFit):
     def _slopes(self, rows: slice, with_variance: bool) -> WeightSlopes:
         value = self._along * self.residuals
         if self.model.sample.endogenous is not None:  # With more instruments than needed, x̂ moves too.
-            fitted_errors = self.errors - self.instruments.fit(self.errors)[1]
+            fitted_errors = self.errors - self._instruments.fit(self.errors)[1]
             share = self.contrast @ self.influence.basis @ self._instrumented
             value = value + self.curvatures * self.first_stage * share * fitted_errors
         variance = self._variance_slopes()[rows] if with_variance else 0.0

@@ -20,7 +20,7 @@ from bilevel.result import Result, Status
 _TOLERANCE = 1e-10
 #: The cells that one search's refits may pass over, and the fewest and most refits that this may come to.
 #: They are set by the million rows and the counts of examples/benchmarks/audit_regressions.py.
-_WORK, _REFITS = 2e8, (16, 2048)
+_WORK, _REFITS = 2e8, (8, 2048)
 #: The most refits in one round of a search that offers new rows.
 _ROUND_REFITS = 40
 
@@ -66,9 +66,11 @@ class AuditSearch:
         # Refitting every small set costs most, so it comes last, and only if it can raise the bound.
         attack = self._bounded(moves, *self.solve(moves, max_refits=self._refits(moves), max_subsets=0))
         if units is not None and (most := self._unproved(attack)):
-            attack = attack.with_bound(
-                self.model.fewest_drops(self.goal, units, most, lambda: self.run.expired)
-            )
+            try:
+                bound = self.model.fewest_drops(self.goal, units, most, lambda: self.run.expired)
+                attack = attack.with_bound(bound)
+            except KeyboardInterrupt:
+                self.run.time_limit = 0.0
         must_cross = self.goal.width_sign > 0 and self.goal.slack(self.model.before) > 0
         if must_cross and self._unproved(attack) and self._suits_learner(moves):
             weaker = replace(self, goal=replace(self.goal, name="sign")).among(moves).bound
@@ -94,15 +96,17 @@ class AuditSearch:
         clean = CandidateMoves.dropping(self.model).respond(self.goal)
         assert moves.new is not None
         gains = clean.gains(moves.new, damped=False) + clean.gains(self.model.table, -1.0, damped=False)
+        if not np.isfinite(gains).all():
+            return self.among(moves)
         order = np.argsort(-gains, kind="stable")[: self.budget]
         count = 1 + int(np.argmax(np.r_[gains[order].cumsum() >= clean.slack, True]))
         bound = CountBound(count, "sorting the rows by their largest effects, which add up")
         return ChosenMoves(moves, order[:count] if count <= len(order) else None, bound)
 
     def _unproved(self, attack: ChosenMoves) -> int:
-        """Return the largest number of moves that is not known to suffice, or 0 if it is known not to."""
+        """Return the most moves that are not known to suffice, or 0 if it is known not to or time is up."""
         most = self.budget if attack.chosen is None else len(attack.chosen) - 1
-        return most if most >= attack.bound.count else 0
+        return most if most >= attack.bound.count and not self.run.expired else 0
 
     def if_reached(self, attack: ChosenMoves) -> ChosenMoves:
         """Return the attack, without its moves unless they reach the goal."""

@@ -181,9 +181,10 @@ class AuditThreat:
                 added = column.iloc[templates]
             elif name in source.index.names:
                 added = pd.Series(labels.get_level_values(name))
-            else:  # Integers become nullable, not floats, so that long ids stay exact.
-                column = column.convert_dtypes() if column.dtype.kind in "biu" else column
-                added = pd.Series(column.array.take([-1] * len(new), allow_fill=True))
+            else:  # A blank would turn integers into floats, in which long ids merge.
+                is_long = column.dtype.kind in "iu" and column.abs().max() >= 2**53
+                column = column.convert_dtypes() if is_long else column
+                added = column.iloc[:0].reset_index(drop=True).reindex(range(len(new)))
             columns.append(pd.concat([column, added], ignore_index=True))
         table = (
             pd.concat(columns, axis=1).set_axis(source.columns, axis=1).set_axis(source.index.append(labels))
