@@ -53,7 +53,7 @@ def test_the_report_keeps_text_as_text_and_its_lines_reproduce_it(path, capsys):
                 "--protect",
                 "x",
                 "--range",
-                "y=-3:3",
+                "y=-9:9",
                 "--no-default-na",
                 "--effort",
                 "0.05",

@@ -239,11 +239,16 @@ class EstimatorFit(PoolFit):
             self.value + self.contrast @ (subgradient * penalty * np.diag(self._active_inverse)[:-1])
         )
 
+    def _solve(self, vectors: Array) -> Array:
+        """Return H⁻¹ @ vectors in the coordinates of the flat θ."""
+        if self._rests_at_zero:
+            return self._active_inverse @ vectors
+        return self._smooth.to_theta(self._smooth.solve_hessian(self._smooth.pull_theta(vectors)))
+
     def slopes(self, rows: pd.DataFrame | None = None, with_variance: bool = False) -> WeightSlopes:
         """The fitted steps before the last are held still; balanced class weights are not."""
         rows, fit = self.pool if rows is None else rows, self._smooth
-        solve = self._active_inverse.dot if self._rests_at_zero else fit.solve
-        adjoint = solve(self._measure(fit.coef, fit.intercept)[1])
+        adjoint = self._solve(self._measure(fit.coef, fit.intercept)[1])
         u, u0 = adjoint[: fit.coef.size].reshape(fit.coef.shape), adjoint[fit.coef.size :]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -263,7 +268,7 @@ class EstimatorFit(PoolFit):
         if scores.ndim == 2:
             return WeightSlopes(weights * value)
         padded = np.column_stack([X, np.ones(len(X))])
-        leverage = np.einsum("ij,ij->i", padded @ solve(np.eye(padded.shape[1])), padded)
+        leverage = np.einsum("ij,ij->i", padded @ self._solve(np.eye(padded.shape[1])), padded)
         return WeightSlopes(
             weights * value, 0.0, weights * factors * self._guide.curvature(scores, y) * leverage
         )

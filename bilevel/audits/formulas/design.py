@@ -51,7 +51,7 @@ def build(formula: RegressionFormula, table: pd.DataFrame, spec: Any = None) -> 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         # pyfixest's i() leaves out its reference level by the means that this warns of.
-        if not any("i" in factor.functions for factor in formula.factors.values()):
+        if not formula.uses_i:
             warnings.simplefilter("error", DataMismatchWarning)
         try:
             y, X, Z, spec = (_by_patsy if formula.uses_patsy else _by_formulaic)(formula, data, spec)

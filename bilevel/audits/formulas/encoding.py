@@ -145,6 +145,10 @@ class Encoder:
 
     def matrices(self, rows: pd.DataFrame, like: ModelMatrices) -> ModelMatrices:
         """Return the matrices of any rows, with the levels, centres and knots of `like`."""
+        if self.formula.uses_i:  # It needs to see its reference level every time.
+            return self._coded(
+                build(self.formula, pd.concat([rows, self.table]), like.spec).take(slice(len(rows)))
+            )
         return self._coded(build(self.formula, rows, like.spec))
 
     def sample(self, rows: pd.DataFrame, design: ModelMatrices) -> Sample:

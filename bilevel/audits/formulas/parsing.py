@@ -75,6 +75,11 @@ class RegressionFormula:
         """Whether a row's design ignores the other rows."""
         return all(factor.is_rowwise for factor in self.factors.values())
 
+    @property
+    def uses_i(self) -> bool:
+        """Whether it calls pyfixest's `i()`."""
+        return "i" not in self.context and any("i" in factor.functions for factor in self.factors.values())
+
     def is_coded(self, column: pd.Series) -> bool:
         """Whether each value of the column is a level with a coefficient of its own."""
         return column.name in self.categories or column.dtype.kind == "O"
@@ -196,7 +201,6 @@ class RegressionFormula:
     def _choose_engine(self) -> None:
         """statsmodels builds a design with patsy, unless the user or the spelling asks for formulaic."""
         parts = " ".join([self.left, self.right, self.endogenous, self.instruments])
-        functions = {name for factor in self.factors.values() for name in factor.functions}
         if self.is_fixest and re.search(r"[|~]|sw0?\s*\(", parts):  # pyfixest would split the text there.
             raise ModelError(
                 f"pyfixest cannot read | or ~ within a term of {self.text!r}. Write np.logical_or(a, b) or "
@@ -204,7 +208,7 @@ class RegressionFormula:
             )
         if self.endogenous and len(list(tokenize(self.endogenous))) > 1:
             raise ModelError(f"pyfixest instruments one regressor, and {self.endogenous} is more. Keep one.")
-        if "i" in functions.difference(self.context) and not self.is_fixest:
+        if self.uses_i and not self.is_fixest:
             raise ModelError(
                 "i() is pyfixest's. Write C(a) or C(a):x, or end the formula in | 0 for pyfixest."
             )

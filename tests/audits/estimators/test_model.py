@@ -80,7 +80,7 @@ def test_a_prediction_flips_through_encoders_and_imputers():
     [Ridge(3.0), Lasso(0.02), make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))],
 )
 def test_the_bound_is_that_of_deleting_rows(estimator):
-    table = trial(9, seed=5)
+    table = trial(10, seed=5)
     X, y = table[["t", "x"]].to_numpy(), table["y" if hasattr(estimator, "alpha") else "won"].to_numpy()
 
     def slope(gone):
@@ -91,7 +91,7 @@ def test_the_bound_is_that_of_deleting_rows(estimator):
 
     first = slope([])
     found = bl.audit(estimator, X, y, term="x1", max_rows=2)
-    least = fewest(range(9), lambda gone: slope(gone) * first < -1e-9, 2)
+    least = fewest(range(10), lambda gone: slope(gone) * first < -1e-9, 2)
     assert (found.count, found.lower_bound) == (least, least or 3)
 
 

@@ -31,10 +31,10 @@ def test_it_names_its_source_and_shows_only_the_models_columns(tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Printing needs Chromium.")
 def test_every_row_and_change_is_printed_on_a4(tmp_path):
     rng = np.random.default_rng(0)
-    table = pd.DataFrame(rng.normal(size=(260, 14)), [f"id{k:03}" for k in range(260)]).add_prefix("column_")
+    table = pd.DataFrame(rng.normal(size=(320, 14)), [f"id{k:03}" for k in range(320)]).add_prefix("column_")
     formula = f"y ~ {' + '.join(table.columns)}"
-    table["y"] = 3 * table.column_0 + rng.normal(size=260)
-    protected = list(table.columns[1:])
+    table["y"] = 5 * table.column_0 + rng.normal(size=320)
+    protected = list(table.columns[1:-1])
     found = bl.audit(table, formula, term="column_0", threat="edit", protect=protected, effort=0.02)
     assert len(found.rows) >= 21 and len(found.changes) >= 31
     found.save(page := tmp_path / "report.html")
