@@ -65,6 +65,14 @@ class Cones:
             return sizes
         return np.maximum.reduceat(sizes, np.flatnonzero(np.diff(self.owner, prepend=-1)))[self.owner]
 
+    def negligible(self, vector: Array, share: float) -> Array:
+        """Mark the other entries of u, in each cone ‖u‖ ≤ t where one entry alone is within `share` of t."""
+        marks = np.zeros(len(vector), dtype=bool)
+        for _, rows in self.groups("second_order"):
+            is_whole = np.abs(vector[rows[:, 1:]]) >= (1 - share) * vector[rows[:, :1]]
+            marks[rows[:, 1:]] = is_whole.any(axis=1, keepdims=True) & ~is_whole
+        return marks
+
     def nearby(self, vector: Array, *, dual: bool = False) -> Array:
         """Return a member of the cones, or of their duals, that is close to `vector` if any member is."""
         v, linear = np.array(vector, dtype=float), slice(self.zero, self.zero + self.nonneg)

@@ -13,6 +13,10 @@ changes that test, and no small coefficient can hide behind a large one.
 
 Huge entries that cancel would pass that test for any c. So the residual of a bound or a point, with its
 rounding, must also be small beside the gradient or the constants. That assumes a scaled program.
+
+At the edge of a second-order cone, a change of ε in the data makes room for an entry of √ε, and so turns a
+parabola into a wedge that has rays. In a ray or a Farkas certificate such entries must therefore be 0. A dual
+point must also pass with the terms of each cone (u + v, u - v, w) counted in u and v, after they cancel.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,6 +28,7 @@ import scipy.sparse as sp
 from bilevel.arrays import Array
 from bilevel.solvers.cone_program import ConeProgram
 from bilevel.solvers.cones import Cones
+from bilevel.solvers.scaling import rotated_cones, sum_and_difference
 from bilevel.solvers.tolerances import BACKWARD_ERROR, CLOSED_GAP, CURVED_BACKWARD_ERROR
 
 #: An interior-point solver never returns 0. Entries under each share of the largest are tried as 0 in turn.
@@ -33,6 +38,8 @@ _CORRECTIONS = 4
 _COLLAPSE = 1e-3
 #: Damps the least squares. Its square must stay well above rounding for a factorisation without pivots.
 _DAMPING = 1e-6
+#: The backward error after a cone's terms have cancelled, which costs digits. A false dual point has 1.
+_CANCELLED_ERROR = 1e-4
 
 
 def dual_bound(program: ConeProgram, x: Array, z: Array) -> float:
@@ -42,11 +49,15 @@ def dual_bound(program: ConeProgram, x: Array, z: Array) -> float:
     equations = sp.hstack([P, sp.csr_array(A.T)], format="csr")
     # Without a linear term, x = 0 and z = 0 are a dual point.
     least = -np.inf if q.any() else program.offset
+    rotated = rotated_cones(program)
+    magnitudes = abs(sum_and_difference(A, rotated)).T
     for v in _solutions(equations, -q, np.concatenate([x, z]), program.cones, True, tolerance):
-        if not _is_small_beside(equations, -q, v, np.concatenate([q, P @ v[:n]])):
+        curvature, z, errors = v[:n] @ (P @ v[:n]) / 2, v[n:], np.abs(equations @ v + q)
+        terms = abs(P) @ np.abs(v[:n]) + magnitudes @ np.abs(sum_and_difference(z, rotated)) + np.abs(q)
+        is_small = _is_small_beside(equations, -q, v, np.concatenate([q, P @ v[:n]]))
+        if not is_small or np.any(errors > _CANCELLED_ERROR * terms):
             continue
-        curvature, z = v[:n] @ (P @ v[:n]) / 2, v[n:]
-        residual = np.abs(equations @ v + q) @ np.abs(x)
+        residual = errors @ np.abs(x)
         rounding = BACKWARD_ERROR * (np.abs(v[:n]) @ (abs(P) @ np.abs(v[:n])) + np.abs(b) @ np.abs(z))
         return max(least, float(program.offset - curvature - b @ z - residual - rounding))
     return least
@@ -109,11 +120,15 @@ def _solutions(
         return
     free, magnitudes = len(start) - len(cones.owner), abs(equations)
 
+    def kept(entries: Array) -> Array | float:
+        return 1.0 if rhs.any() else ~cones.negligible(entries, 1e3 * tolerance)
+
     def in_cones(v: Array) -> Array:
-        return np.concatenate([v[:free], cones.nearby(v[free:], dual=dual)])
+        entries = cones.nearby(v[free:], dual=dual)
+        return np.concatenate([v[:free], entries * kept(entries)])
 
     def sizes(v: Array) -> Array:
-        return np.concatenate([np.abs(v[:free]), cones.largest(np.abs(v[free:]))])
+        return np.concatenate([np.abs(v[:free]), cones.largest(np.abs(v[free:])) * kept(v[free:])])
 
     start = in_cones(start)
     for share in _ZERO_SHARES:

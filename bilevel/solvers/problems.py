@@ -50,6 +50,8 @@ def cone_program_of(problem: cp.Problem, canon_backend: str | None = None) -> Co
 def _compiled(problem: cp.Problem, canon_backend: str | None) -> tuple[ConeProgram, Any, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Defaulting to the SCIPY backend")
+        # Powers with an inexact exponent never get here, and the value of a norm or mean is approximated too.
+        warnings.filterwarnings("ignore", ".*is being approximated")
         data, chain, inverse = problem.get_problem_data(
             cp.CLARABEL, canon_backend=canon_backend, solver_opts={}
         )

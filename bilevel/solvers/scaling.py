@@ -68,20 +68,20 @@ class Scaling:
 
     def apply(self, program: ConeProgram) -> ConeProgram:
         """Return the scaled program. Its objective leaves out the offset."""
-        A = _times(self.rows, _sum_and_difference(program.A, self.rotated), self.columns)
-        b = self.rows * _sum_and_difference(program.b, self.rotated)
+        A = _times(self.rows, sum_and_difference(program.A, self.rotated), self.columns)
+        b = self.rows * sum_and_difference(program.b, self.rotated)
         return ConeProgram(
             _times(self.columns / self.unit, program.P, self.columns),
             program.q * self.columns / self.unit,
-            _sum_and_difference(A, self.rotated),
-            _sum_and_difference(b, self.rotated),
+            sum_and_difference(A, self.rotated),
+            sum_and_difference(b, self.rotated),
             program.cones,
         )
 
     def multipliers(self, scaled: Array) -> Array:
         """Return the original program's multipliers."""
         rotated = self.rotated
-        return self.unit * _sum_and_difference(self.rows * _sum_and_difference(scaled, rotated), rotated)
+        return self.unit * sum_and_difference(self.rows * sum_and_difference(scaled, rotated), rotated)
 
     def scaled_multipliers(self, z: Array) -> Array:
         """Invert `multipliers`."""
@@ -95,8 +95,8 @@ def scaling_for(program: ConeProgram, near: Array | None = None, *, by_violation
     `near`, a rough solution; without one, from the constraints that the origin violates most, since a
     solution lies at least that far away; and without `by_violation`, from all constants alike.
     """
-    cones, rotated = program.cones, _rotated_cones(program)
-    A, b = _sum_and_difference(program.A, rotated), _sum_and_difference(program.b, rotated)
+    cones, rotated = program.cones, rotated_cones(program)
+    A, b = sum_and_difference(program.A, rotated), sum_and_difference(program.b, rotated)
     (m, n), entries, curvature = A.shape, A.tocoo(), program.P.diagonal()
     every_row, every_column, objective, nothing = np.arange(m), m + np.arange(n), m + n, m + n + 1
     # Each part lists entries: up to three factors that multiply them, their size, and their weight.
@@ -131,11 +131,12 @@ def scaling_for(program: ConeProgram, near: Array | None = None, *, by_violation
     # Solvers measure residuals against the largest constant, so no row may stay far above the others.
     largest = np.maximum(constants, widest)
     x = columns if near is None else np.abs(near)
-    unit = float(np.max(np.abs(program.q) * x + curvature * x**2, initial=0.0)) or 1 / factors[objective]
+    unit = float(np.max((np.abs(program.q) + curvature * x) * x, initial=0.0)) or 1 / factors[objective]
     return Scaling(rows / np.where(largest > 0, largest, 1.0), columns, unit, rotated)
 
 
-def _rotated_cones(program: ConeProgram) -> Array:
+def rotated_cones(program: ConeProgram) -> Array:
+    """Return the first rows of the cones (u + v, u - v, w)."""
     firsts = [rows[:, 0] for _, rows in program.cones.groups("second_order") if rows.shape[1] > 2]
     if not firsts:
         return np.zeros(0, dtype=int)
@@ -162,7 +163,7 @@ def _ties(cones: Cones, rotated: Array, columns: int) -> sp.csr_array:
     return sp.csr_array((weights, (targets, sources)), shape=(size + 1, size))
 
 
-def _sum_and_difference(rows: Array, first: Array) -> Array:
+def sum_and_difference(rows: Array, first: Array) -> Array:
     """Replace rows i and i + 1 by their sum and difference over √2, for i in `first`. It undoes itself."""
     if not len(first):
         return rows

@@ -164,3 +164,17 @@ def test_a_constant_that_is_rounding_error_does_not_set_the_scale():
     x = cp.Variable(2)
     found = solvers.solve(cp.Problem(cp.Minimize(cp.sum(x**4)), [x[0] >= 1e-3, x[1] >= 1e-19]), prove=True)
     assert found.bound == pytest.approx(1e-12, rel=1e-7, abs=0)
+
+
+def test_a_parabola_has_no_ray():
+    y = cp.Variable()
+    found = solvers.solve(cp.Problem(cp.Minimize(1e-9 * y - cp.sqrt(y)), [y >= 1]), prove=True)
+    assert found.value == pytest.approx(-2.5e8) and found.bound <= -2.5e8
+
+
+def test_a_parabola_that_falls_without_end_has_no_bound():
+    # Minimise -x + 1000 s, with x² ≤ t and s ≥ 0. The multipliers of t cancel to 1e-10 of their size.
+    A = np.array([[0, 0, -1], [0, -1, 0], [0, -1, 0], [-2, 0, 0]])
+    program = ConeProgram(None, np.array([-1, 0, 1e3]), A, np.array([0, 1, -1, 0]), Cones(0, 1, (3,)))
+    z = np.array([1e3, np.hypot(1e5, 0.5), -1e5, -0.5])
+    assert evidence.dual_bound(program, np.ones(3), z) == -np.inf
