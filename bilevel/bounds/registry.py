@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bilevel.bounds import insertion
+from bilevel.bounds import choice, insertion
 from bilevel.bounds.base import Bound, Certificate, Request
 from bilevel.bounds.free import search as free
 from bilevel.bounds.pinned import proof as pinned
@@ -16,7 +16,7 @@ from bilevel.modelling.form import Form
 from bilevel.result import Evaluation
 
 #: The cheapest first: those after a bound that closes the gap are not run.
-BOUNDS: tuple[Bound, ...] = (pinned.BOUND, free.BOUND, insertion.BOUND, switched.BOUND)
+BOUNDS: tuple[Bound, ...] = (choice.BOUND, pinned.BOUND, free.BOUND, insertion.BOUND, switched.BOUND)
 
 
 def best_certificate(
