@@ -19,15 +19,12 @@ def with_best_bound(form: Form, run: Run, claim: Proposal, found: Evaluation | N
     if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
         return claim
     value = np.inf if found is None else form.sense * found.value
-    if found is not None and reaches_floor(form, found):
+    if found is not None and not closes_gap(claim, value, run) and reaches_floor(form, found):
         return replace(claim, bound=min(form.floor, value), resolution=abs(value - form.floor))
     claim = unless_beaten(claim, value)
     if not run.prove or claim.interrupted or closes_gap(claim, value, run):
         return claim
-    try:
-        best = _best_certificate(form, run, claim, found)
-    except KeyboardInterrupt:
-        return replace(claim, interrupted=True)
+    best = _best_certificate(form, run, claim, found)
     if best is None or best.bound <= (-np.inf if claim.bound is None else claim.bound):
         return claim
     if best.bound == np.inf and found is None:

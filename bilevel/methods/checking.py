@@ -8,6 +8,7 @@ import numpy as np
 
 from bilevel.arrays import Point
 from bilevel.bounds import Certificate
+from bilevel.errors import SolverError
 from bilevel.methods.base import Proposal, Run
 from bilevel.methods.bounding import closes_gap, unless_beaten, with_best_bound
 from bilevel.modelling.evaluation import evaluate
@@ -15,18 +16,30 @@ from bilevel.modelling.form import Form
 from bilevel.modelling.start import into_region
 from bilevel.modelling.worst_tie import untied, worst_tie
 from bilevel.result import Evaluation, Result, Status, relative_gap
+from bilevel.solvers.deadline import Deadline
 
 #: The share of its value that an attack may give up to hold for every tied response.
 _TIE_ALLOWANCE = 1e-4
+#: Seconds past the time limit for which ties are still examined.
+_TIE_SECONDS = 0.5
 
 
 def checked_result(form: Form, run: Run, proposal: Proposal, method: str, build_time: float) -> Result:
     """Grade the proposal. Its status is lowered, or raised to "optimal", by what the check finds."""
     solve_time, began = run.elapsed, time.perf_counter()
-    found, claim = _checked(form, run, proposal)
-    claim = with_best_bound(form, run, claim, found)
-    if found is not None and not claim.interrupted:
-        found, claim = _without_ties(form, run, claim, found)
+    try:
+        found, claim = _checked(form, run, proposal)
+    except KeyboardInterrupt:
+        if proposal.interrupted:
+            raise
+        # The first Ctrl-C asks for the best point, which still needs its check. A second gives it up.
+        found, claim = _checked(form, run, replace(proposal, interrupted=True))
+    try:
+        claim = with_best_bound(form, run, claim, found)
+        if found is not None:
+            found, claim = _without_ties(form, run, claim, found)
+    except KeyboardInterrupt:
+        claim = unless_beaten(replace(claim, interrupted=True), form.sense * found.value if found else np.inf)
     value, gap = None if found is None else found.value, None
     if claim.status in (Status.INFEASIBLE, Status.UNBOUNDED):
         value = form.sense * (np.inf if claim.status == Status.INFEASIBLE else -np.inf)
@@ -93,7 +106,14 @@ def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> t
     The optimistic value of a problem that is no attack stays: one with neither a learner nor a goal at stake.
     """
     tolerance, value = run.feasibility_tolerance, form.sense * found.value
-    if (worst := worst_tie(form, found, tolerance)) is None:
+    if claim.interrupted:
+        return found, claim
+    overtime = Deadline.after(None if run.seconds_left is None else run.seconds_left + _TIE_SECONDS)
+    try:
+        worst = worst_tie(form, found, tolerance, overtime)
+    except SolverError:
+        return found, claim.noting("The followers' tied responses, if there are any, were not all examined.")
+    if worst is None:
         return found, claim
     has_learner, has_failed = bool(form.written_learners), worst.failed_goal is not None
     allowances = [_TIE_ALLOWANCE * abs(value)] if has_learner or has_failed else []
@@ -102,7 +122,7 @@ def _without_ties(form: Form, run: Run, claim: Proposal, found: Evaluation) -> t
         within_gap = (run.gap_tolerance * abs(value) - (value - claim.bound)) / 2
         allowances = [within_gap, *allowances][: len(allowances) + (has_learner and has_failed)]
     for allowance in allowances:
-        if (moved := untied(form, found, worst, allowance, tolerance, lambda: run.expired)) is not None:
+        if (moved := untied(form, found, worst, allowance, tolerance, overtime)) is not None:
             note = "The point was moved a little, so that it does not count on one of several tied responses."
             return moved, unless_beaten(claim, form.sense * moved.value).noting(note)
     return found, claim.noting(worst.describe())

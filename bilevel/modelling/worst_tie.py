@@ -4,15 +4,15 @@ The worst response maximises a convex function over the ties. For an affine goal
 linear program. For any other it is a local search, from tangent to tangent.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import takewhile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate
-from bilevel.errors import ModelError
+from bilevel.errors import ModelError, SolverError
 from bilevel.expressions.derivatives import gradient_at
 from bilevel.expressions.nodes import holds, shaped
 from bilevel.expressions.printing import text_of
@@ -26,6 +26,7 @@ from bilevel.modelling.ties import Ties
 from bilevel.modelling.violations import natural_size
 from bilevel.result import Evaluation
 from bilevel.solvers import Verdict
+from bilevel.solvers.deadline import Deadline
 
 #: The longest move, as a share of the leader's values, and the shares of it that are tried in turn.
 _LONGEST_MOVE, _SHORTENINGS = 1e-3, (1.0, 0.1, 0.01)
@@ -54,8 +55,12 @@ class WorstTie(NamedTuple):
         return f"{note}, and the goal {text_of(self.failed_goal)} fails."
 
 
-def worst_tie(form: Form, found: Evaluation, tolerance: float) -> WorstTie | None:
-    """Return the worst tie that was found; None if every tie meets the goals with the same value."""
+def worst_tie(form: Form, found: Evaluation, tolerance: float, deadline: Deadline) -> WorstTie | None:
+    """Return the worst tie that was found; None if every tie meets the goals with the same value.
+
+    Raises:
+        SolverError: The deadline passed before every entry of the goals was examined.
+    """
     point, scales = dict(found.solution), dict(found.scales)
     ties = Ties(form, point, {f: f.respond(point) for f in form.followers if f.is_optimistic})
     own = {variable.id for variable in ties.variables}
@@ -65,6 +70,7 @@ def worst_tie(form: Form, found: Evaluation, tolerance: float) -> WorstTie | Non
             return None
         limit = np.ravel(level + tolerance * natural_size(expression, point, scales))
         for k in _entries_that_move(ties, expression, tolerance, scales):
+            deadline.check()
             entry = shaped(expression, (expression.size,))[k]
             worst, height = _highest(ties, entry, scales)
             if height > limit[k]:
@@ -87,7 +93,7 @@ def untied(
     worst: WorstTie,
     allowance: float,
     tolerance: float,
-    is_late: Callable[[], bool],
+    deadline: Deadline,
 ) -> Evaluation | None:
     """Return a nearby point at which ties do not matter, and whose value is worse by `allowance` at most."""
     direction: Point = {}
@@ -106,11 +112,13 @@ def untied(
     value, step = form.sense * found.value, _LONGEST_MOVE
     if (price := value_at(form.objective, {**found.solution, **moved(step)}).item() - value) > allowance:
         step *= 0.9 * allowance / price
-    for share in takewhile(lambda _: not is_late(), _SHORTENINGS):
-        trial = evaluate(form, moved(share * step), tolerance)
-        is_cheap = trial.feasible and form.sense * trial.value <= value + allowance
-        if is_cheap and worst_tie(form, trial, tolerance) is None:
-            return trial
+    with suppress(SolverError):
+        for share in _SHORTENINGS:
+            deadline.check()
+            trial = evaluate(form, moved(share * step), tolerance)
+            is_cheap = trial.feasible and form.sense * trial.value <= value + allowance
+            if is_cheap and worst_tie(form, trial, tolerance, deadline) is None:
+                return trial
     return None
 
 

@@ -6,6 +6,7 @@ import pytest
 from sklearn.linear_model import QuantileRegressor
 
 import bilevel as bl
+from bilevel.methods import checking
 
 
 def split(x):
@@ -65,3 +66,22 @@ def test_an_attack_on_a_quantile_holds_for_any_refit(seed):
     assert "worst tie" not in str(result)
     for solver in ("highs-ds", "highs-ipm"):
         assert QuantileRegressor(quantile=0.7, alpha=0, solver=solver).fit(X.value, y).coef_[0] <= 1e-6
+
+
+@pytest.mark.parametrize("stage", ["evaluate", "with_best_bound", "worst_tie"])
+def test_ctrl_c_during_the_check_keeps_the_point(stage, monkeypatch):
+    def interrupted_once(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    y, follower = split(cp.Variable(bounds=[1, 2]))
+    monkeypatch.setattr(checking, stage, interrupted_once)
+    result = bl.Problem(cp.Minimize(-y[0]), [follower]).solve()
+    assert result.interrupted and result.value == pytest.approx(-2)
+
+
+def test_the_search_for_the_worst_tie_ends_at_the_time_limit(monkeypatch):
+    y, follower = split(cp.Variable(bounds=[1, 2]))
+    monkeypatch.setattr(checking, "_TIE_SECONDS", -1.0)
+    result = bl.Problem(cp.Minimize(-y[0]), [follower]).solve("scp", time_limit=0)
+    assert result.status == "feasible" and "not all examined" in result.notes[-1]
