@@ -111,3 +111,37 @@ def test_a_limit_that_is_broken_by_a_hundredth_fails_in_any_units(unit):
 )
 def test_a_gap_is_put_in_words_that_stay_true(value, bound, words):
     assert words in str(bl.Result(bl.Status.LOCAL, value, bound, 0.1, {}, "scp", None, (), {}, (), 0, 0, 0))
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e6, 1.7e9])
+def test_an_offset_lets_no_constraint_pass_that_the_budget_cannot_meet(offset):
+    y, clean = cp.Variable(30), Y + offset
+    model, budget = bl.OLS(X, y), cp.abs(y - clean) <= 0.1
+    for wish in (model.intercept <= offset + HAT[2] @ Y - 0.5, y[0] - y[1] <= Y[0] - Y[1] - 1):
+        problem = bl.Problem(cp.Minimize(model.coef[0] ** 2), [model, budget, wish])
+        assert problem.solve().status == "infeasible"
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e6, 1.7e9])
+def test_a_followers_goal_is_judged_against_how_far_it_can_be_moved(offset):
+    x, y = cp.Variable(bounds=[offset - 1, offset + 1]), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x) ** 2), [y >= offset - 5], variables=y)
+    problem = bl.Problem(cp.Minimize(x), [follower, y >= offset + 0.5])
+    assert problem.evaluate({x: offset + 0.5}).feasible and not problem.evaluate({x: offset + 0.45}).feasible
+
+
+@pytest.mark.parametrize(
+    "risk",
+    [
+        lambda u, w: w @ cp.abs(u),
+        lambda u, w: cp.norm(cp.multiply(w, u)),
+        lambda u, w: cp.quad_form(u, np.diag(w**2)),
+        lambda u, w: cp.max(cp.multiply(w, cp.abs(u))),
+    ],
+)
+def test_a_light_entry_is_not_taken_for_zero_beside_a_heavy_one(risk):
+    x, y = cp.Variable(2, bounds=[-2, 2]), cp.Variable(2)
+    follower = bl.Argmin(cp.Minimize(cp.sum_squares(y - x)), variables=y)
+    problem = bl.Problem(cp.Minimize(risk(y - [0, 1], np.array([1e6, 1e-6]))), [follower])
+    assert problem.solve("scp", start={x: [0, -1]}, time_limit=0).status == "feasible"
+    assert problem.solve("scp", start={x: [0, 1]}, time_limit=0).status == "optimal"

@@ -1,11 +1,16 @@
-"""Split a scalar expression into a weighted sum of terms."""
+"""Split a scalar expression into a weighted sum of terms, or into the parts that make it 0."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 
 from bilevel.expressions.affine import constant_value
 from bilevel.expressions.atoms import DivExpression, NegExpression
+from bilevel.expressions.nodes import number
+
+#: Atoms that are 0 just where their first argument is.
+_ZERO_AT_ZERO = (cp.abs, cp.norm1, cp.norm_inf, cp.quad_over_lin, cp.HuberAtom, NegExpression, DivExpression)
 
 
 class Term(NamedTuple):
@@ -46,3 +51,26 @@ def split_terms(expression: cp.Expression, weight: float = 1.0) -> tuple[list[Te
                 if not factor.variables():
                     return split_terms(rest, weight * constant_value(factor).item())
     return [Term(weight, expression if expression.shape == () else cp.sum(expression))], 0.0
+
+
+def vanishing_parts(node: Any) -> Iterator[cp.Expression]:
+    """Yield expressions whose entries are all 0 just where those of `node` are.
+
+    Sums and norms are opened, so that an entry with a small weight is not lost beside one with a large.
+    """
+    args, parts = node.args, []
+    is_power = isinstance(node, cp.Power) and node.p.value > 0
+    if is_power or isinstance(node, _ZERO_AT_ZERO) or (isinstance(node, cp.Pnorm) and node.p > 1):
+        parts = args[:1]
+    elif isinstance(node, cp.multiply) and any(number(arg) for arg in args):
+        parts = [arg for arg in args if not number(arg)]
+    elif isinstance(node, cp.Sum | cp.AddExpression | cp.max) and all(arg.is_nonneg() for arg in args):
+        parts = args
+    elif isinstance(node, cp.QuadForm):
+        parts = [args[1] @ args[0]]
+    elif type(node) is cp.MulExpression and node.shape == () and all(arg.is_nonneg() for arg in args):
+        parts = [cp.multiply(*args)]
+    if not parts:
+        yield node
+    for part in parts:
+        yield from vanishing_parts(part)

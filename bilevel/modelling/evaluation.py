@@ -8,6 +8,7 @@ import numpy as np
 from bilevel.arrays import Array, Point, accumulate, unflatten
 from bilevel.errors import NoResponseError
 from bilevel.expressions.regions import read_relation
+from bilevel.expressions.terms import vanishing_parts
 from bilevel.expressions.values import value_at
 from bilevel.followers.base import Follower, Response
 from bilevel.modelling.form import Form, total
@@ -26,7 +27,7 @@ def evaluate(
 ) -> Evaluation:
     """Grade `given`, which has every leader variable and may propose responses for optimistic followers."""
     point = dict(given)
-    scales: Point = {}
+    scales = {v: np.broadcast_to(size, v.shape) for v, size in form.offset_sizes.items()}
     fresh: dict[Follower, Response] = {}
     open_to_choice, reasons = [], []
     for follower in form.followers:
@@ -102,13 +103,11 @@ def reaches_floor(form: Form, found: Evaluation) -> bool:
     """Whether each term is as low as its sign allows: the effort to rounding, the risk as a goal would be."""
     if not (np.isfinite(form.floor) and found.effort - form.floor <= 1e-14 * abs(form.floor)):
         return False
-    scales = {**{v: np.zeros(()) for v in form.leaders}, **found.scales}
+    point, scales = found.solution, {**found.scales, **{v: np.zeros(()) for v in form.leaders}}
     return all(
-        np.all(
-            abs(value_at(term, found.solution))
-            <= largest_change(term, found.solution, scales, _VANISHING_MOVE)
-        )
+        np.all(abs(value_at(part, point)) <= largest_change(part, point, scales, _VANISHING_MOVE))
         for _, term in form.risk_terms
+        for part in vanishing_parts(term)
     )
 
 

@@ -19,7 +19,9 @@ from bilevel.followers.argmin import WrittenLearner, as_argmin
 from bilevel.followers.base import Follower, Response
 
 #: Only this share of a value counts as its size: the rest may be an offset, as with Unix times.
-_OFFSET_SHARE = 1e-3
+_OFFSET_SHARE = 1e-6
+#: A value is mostly offset if it is over this many times the width of its box.
+_WIDTHS = 1e3
 
 
 class Effort(NamedTuple):
@@ -111,7 +113,29 @@ class Form:
 
     def scale_of(self, response: Response) -> Array:
         """Return the size of each entry of a follower's solution, against which goals are judged."""
-        return self.scale_share * np.maximum(response.scale(), _OFFSET_SHARE * np.abs(response.theta))
+        scale = response.scale()
+        if self.offset_sizes and self._moves_by_offsets_alone:
+            # An `Argmin` has no data to tell an offset from a size, so its size is how far it can be moved.
+            rng = np.random.default_rng(0)
+            move = {v: size * rng.uniform(0.5, 1, v.shape) for v, size in self.offset_sizes.items()}
+            scale = np.clip(np.abs(response.push(move)), _OFFSET_SHARE * scale, scale)
+        return self.scale_share * np.maximum(scale, _OFFSET_SHARE * np.abs(response.theta))
+
+    @property
+    def _moves_by_offsets_alone(self) -> bool:
+        return all(
+            f.is_optimistic and f.inputs and all(v in self.offset_sizes for v in f.inputs)
+            for f in self.followers
+        )
+
+    @cached_property
+    def offset_sizes(self) -> Point:
+        """The size of each leader variable whose value is mostly an offset, from the width of its box."""
+        sizes = {}
+        for variable, (lower, upper) in () if self.narrowed else self.region.boxes.items():
+            if np.all(upper > lower) and np.all(_WIDTHS * (upper - lower) < np.abs(lower)):
+                sizes[variable] = np.maximum(_WIDTHS * (upper - lower), _OFFSET_SHARE * np.abs(lower))
+        return sizes
 
     def involves_model(self, node: cp.Expression | cp.Constraint) -> bool:
         """Whether `node` holds a follower's variable."""
