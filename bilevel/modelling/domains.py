@@ -6,8 +6,9 @@ from typing import Any
 import cvxpy as cp
 
 from bilevel.errors import ModelError
-from bilevel.expressions.convexity.domains import is_reciprocal, unconfined
+from bilevel.expressions.convexity.domains import is_reciprocal, unconfined, unstated_domain
 from bilevel.expressions.printing import text_of
+from bilevel.expressions.rewriting import walk
 from bilevel.followers.argmin.signs import StatedRegion
 
 
@@ -15,6 +16,8 @@ def as_written(
     objective: cp.Expression, constraints: Sequence[cp.Constraint]
 ) -> tuple[cp.Expression, list[cp.Constraint]]:
     """Return the leader's objective and constraints, with u**3 and its like defined for u < 0 too.
+
+    The domains that stay become constraints, so that every method and the check see the same problem.
 
     Raises:
         ModelError: The stated bounds let the divisor in `inv_pos` or `quad_over_lin` be negative.
@@ -32,4 +35,7 @@ def as_written(
             )
         return True
 
-    return unconfined(objective, may_stay), [unconfined(item, may_stay) for item in constraints]
+    objective, written = unconfined(objective, may_stay), [unconfined(item, may_stay) for item in constraints]
+    atoms = {id(node): node for root in (objective, *written) for node in walk(root)}
+    domains = (item for atom in atoms.values() for item in unstated_domain(atom) if item.variables())
+    return objective, written + [item for item in domains if not region.implies(item)]

@@ -9,10 +9,14 @@ from typing import Any, TypeVar
 
 import cvxpy as cp
 
+from bilevel.errors import ModelError
 from bilevel.expressions.nodes import number
 from bilevel.expressions.rewriting import rewrite
 
 Node = TypeVar("Node")
+
+#: An exponent this near a fraction, as 1 / 3 is, differs from it by rounding alone.
+_ROUNDED_EXPONENT = 1e-14
 
 
 def whole_exponent(node: Any) -> int | None:
@@ -33,6 +37,15 @@ def is_reciprocal(node: Any) -> bool:
     return whole_exponent(node) == -1 or isinstance(node, cp.quad_over_lin)
 
 
+def unstated_domain(node: Any) -> list[cp.Constraint]:
+    """Return the domain that cvxpy imposes on an atom, where its `.value` would not show a breach."""
+    if is_reciprocal(node) and (position := confined_argument(node)) is not None:
+        return [] if node.args[position].is_nonneg() else [node.args[position] >= 0]
+    if isinstance(node, cp.lambda_max) and not node.args[0].is_symmetric():
+        return node._domain()
+    return node._domain() if isinstance(node, cp.MatrixFrac) and not node.args[1].is_psd() else []
+
+
 def even_power(base: cp.Expression, p: int) -> cp.Expression:
     """Return base**p for an even p > 0, written so that cvxpy defines it on the whole line."""
     power = cp.power(base, p)
@@ -43,9 +56,21 @@ def unconfined(root: Node, may_stay: Callable[[Any, cp.Expression], bool]) -> No
     """Return `root` with each confined atom written as products and quotients, which have no such domain.
 
     An atom stays, and so keeps its curvature, if `may_stay(atom, confined argument)`.
+
+    Raises:
+        ModelError: A power's exponent is a parameter, and its base may be negative.
     """
 
     def change(node: Any) -> Any:
+        if isinstance(node, cp.Power) and node.p.parameters():
+            if (base := node.args[0]).variables() and not (base.is_nonneg() or may_stay(node, base)):
+                raise ModelError(
+                    f"The exponent of a power of {base} is a parameter, so cvxpy takes it to be positive. "
+                    f"Give the exponent as a number, or add the constraint {base} >= 0."
+                )
+        elif isinstance(node, cp.Power) and node.approx_error > _ROUNDED_EXPONENT:
+            # cvxpy would evaluate this power, but solve for one whose exponent is a nearby fraction.
+            node = cp.power(node.args[0], node.p, approx=False)
         position, p = confined_argument(node), whole_exponent(node)
         if position is None:
             return node

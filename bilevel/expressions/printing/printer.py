@@ -19,6 +19,7 @@ from bilevel.expressions.atoms import (
     index,
     special_index,
 )
+from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.nodes import TRANSPARENT, number, summands
 from bilevel.expressions.printing.formula import Formula
 from bilevel.expressions.printing.symbols import Symbols
@@ -136,7 +137,7 @@ class Printer:
             parts.append(Piece(f"axis={node.axis}", rf"\mathrm{{axis}}={node.axis}"))
         name = type(node).__name__.removesuffix("Approx")
         name = f"norm{float(node.p):g}" if isinstance(node, cp.Pnorm) else _NAMES.get(name, name.lower())
-        return quotient(call(name, parts), divisor)
+        return quotient(call(node.label if isinstance(node, NumericFunction) else name, parts), divisor)
 
     def _entrywise_product(self, node: Any) -> Piece:
         if isinstance(node, DivExpression):

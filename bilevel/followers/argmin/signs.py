@@ -1,16 +1,16 @@
 """Prove the sign of an expression from stated constraints and from variables' attributes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import cvxpy as cp
 import numpy as np
 
 from bilevel.expressions.affine import AffineMap
-from bilevel.expressions.atoms import Inequality, nonneg_wrap
+from bilevel.expressions.atoms import Equality, Inequality, nonneg_wrap
 from bilevel.expressions.convexity.domains import confined_argument
 from bilevel.expressions.nodes import is_same, shaped
-from bilevel.expressions.regions import FREE, Box, attribute_box, read_box, read_relation
+from bilevel.expressions.regions import FREE, Box, attribute_box, read_ball, read_box, read_relation
 from bilevel.expressions.rewriting import sound_problem, substitute, walk, with_sound_bounds
 from bilevel.followers.argmin.attributes import box_constraints
 from bilevel.solvers import Verdict, solve
@@ -21,9 +21,18 @@ class StatedRegion:
 
     def __init__(self, constraints: Iterable[cp.Constraint]) -> None:
         # What cvxpy infers from an atom such as u**3 already takes the sign of u for granted.
-        self.constraints = [
+        self._stated = [
             item for item in constraints if all(confined_argument(node) is None for node in walk(item))
         ]
+
+    @cached_property
+    def constraints(self) -> list[cp.Constraint]:
+        """The stated constraints, and simpler ones that follow from them."""
+        return [*self._stated, *(rule for item in self._stated for rule in _consequences(item))]
+
+    def implies(self, constraint: cp.Constraint) -> bool:
+        """Whether `constraint` is an inequality that is certain to hold."""
+        return isinstance(constraint, Inequality) and self.is_nonneg(constraint.args[1] - constraint.args[0])
 
     def is_nonneg(self, expression: cp.Expression) -> bool:
         """Whether every entry is certain to be at least 0: by a constraint, by intervals, or by an LP."""
@@ -85,6 +94,25 @@ class StatedRegion:
             if side.is_affine() and np.isfinite(AffineMap(side).offset).all():
                 rules.append(homogeneous(side) == 0 if is_equality else homogeneous(side) <= 0)
         return solve(sound_problem(cp.Minimize(0), rules)).status == Verdict.INFEASIBLE
+
+
+def _consequences(item: cp.Constraint) -> Iterator[cp.Constraint]:
+    """Yield the bounds that a cone, a ball, a minimum, or a side with a known sign implies."""
+    if isinstance(item, cp.SOC):
+        yield item.args[0] >= 0
+    if not isinstance(item, Inequality | Equality):
+        return
+    for low, high in [item.args, item.args[::-1]][: 1 + isinstance(item, Equality)]:
+        if low.parameters() or not low.is_affine():
+            yield from [high >= 0] if low.is_nonneg() else ()
+        if high.parameters() or not high.is_affine():
+            yield from [low <= 0] if high.is_nonpos() else ()
+        if isinstance(high, cp.minimum) or (isinstance(high, cp.min) and high.axis is None and low.size == 1):
+            yield from (low <= arg for arg in high.args)
+    if not item.parameters() and (ball := read_ball(item)) is not None and np.all(ball.distance.weights > 0):
+        variable, centre = ball.distance.variable, ball.distance.centre
+        reach = ball.radius / ball.distance.weights
+        yield from box_constraints(variable, centre - reach, centre + reach)
 
 
 def _within(shape: tuple[int, ...], box: Box) -> cp.Variable:

@@ -1,6 +1,7 @@
 """A follower means what was written: cvxpy's domains add nothing, and stated signs count."""
 
 import cvxpy as cp
+import numpy as np
 import pytest
 
 import bilevel as bl
@@ -133,13 +134,76 @@ def test_the_leaders_reciprocal_needs_a_positive_divisor():
         bl.Problem(cp.Minimize(cp.inv_pos(x)))
 
 
+def echo(x):
+    """A follower whose response is x."""
+    y = cp.Variable(x.shape, name="y")
+    return y, bl.Argmin(cp.Minimize(cp.sum_squares(y - x)), variables=y)
+
+
+@pytest.mark.parametrize(
+    ("centre", "atom", "least"),
+    [
+        (-1.0, cp.inv_pos, 4),
+        (-1.0, lambda y: cp.quad_over_lin(1, y), 4),
+        (-np.eye(2), lambda y: cp.matrix_frac(np.array([1, 0]), y), 5),
+        (np.array([[0, 1.0], [0, 0]]), cp.lambda_max, 0.5),
+    ],
+)
+def test_a_goal_does_not_hold_outside_its_atoms_domain(centre, atom, least):
+    y, follower = echo(x := cp.Variable(np.shape(centre)))
+    problem = bl.Problem(cp.Minimize(cp.sum_squares(x - centre)), [follower, atom(y) <= 1])
+    assert not problem.evaluate({x: centre}).feasible
+    assert problem.solve().value == pytest.approx(least)
+
+
+@pytest.mark.parametrize("p", [1.0004, 2.0004])
+def test_an_exponent_is_not_rounded_to_a_fraction(p):
+    y, follower = echo(x := cp.Variable())
+    result = bl.Problem(cp.Minimize(x**p), [follower, y >= 1000]).solve()
+    assert (result.status, result.bound) == ("optimal", pytest.approx(1000**p))
+
+
+def test_a_parameter_as_exponent_needs_the_sign_of_its_base():
+    x = cp.Variable(name="x", bounds=[-1, 1])
+    with pytest.raises(bl.ModelError, match="x >= 0"):
+        bl.Problem(cp.Minimize(x ** cp.Parameter(value=3.0)))
+
+
+#: Each gives x + c ≥ 0, and no more.
+SIGNS = {
+    "above abs": lambda x, t, c: x + c >= cp.abs(t),
+    "a square": lambda x, t, c: x + c == t**2,
+    "a parameter": lambda x, t, c: x + c >= cp.Parameter(nonneg=True, value=0.5),
+    "a minimum": lambda x, t, c: cp.minimum(x + c, t) >= 0,
+    "a cone": lambda x, t, c: cp.SOC(x + c, cp.hstack([t])),
+    "a ball": lambda x, t, c: cp.square(x + c - 1) <= 1,
+}
+
+
+@pytest.mark.parametrize("name", SIGNS)
+def test_a_sign_may_follow_from_a_curved_constraint(name):
+    x, t, y = cp.Variable(), cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(x * y**2 - 2 * y), variables=y)
+    bl.Problem(cp.Minimize(y), [follower, SIGNS[name](x, t, 0)])
+    with pytest.raises(bl.ModelError, match="sign"):
+        bl.Problem(cp.Minimize(y), [follower, SIGNS[name](x, t, 0.01)])
+
+
 def test_a_leader_without_variables_chooses_among_ties():
     # Franke et al. (2018), example 5.13: the ties are v₀ = v₂ = 0 with |v₁| ≤ 1.
     v = cp.Variable(3)
     follower = bl.Argmin(
         cp.Minimize(v[2]), [v[0] ** 2 <= v[2], v[0] ** 2 + v[1] ** 2 <= 1, v[2] >= 0], variables=v
     )
-    assert bl.Problem(cp.Minimize(-v[1]), [follower]).solve().value == pytest.approx(-1, abs=1e-5)
+    result = bl.Problem(cp.Minimize(-v[1]), [follower]).solve()
+    assert (result.status, result.value) == ("optimal", pytest.approx(-1)) and result.bound <= -1
+
+
+def test_the_only_response_is_optimal_for_a_leader_without_variables():
+    v = cp.Variable(3)
+    follower = bl.Argmin(cp.Minimize(cp.sum_squares(v - 2)), [cp.norm(v) <= 1], variables=v)
+    result = bl.Problem(cp.Minimize(v[1]), [follower]).solve()
+    assert (result.status, result.value) == ("optimal", pytest.approx(3**-0.5))
 
 
 def test_a_long_recurrence_is_refused():
