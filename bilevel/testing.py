@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 from bilevel import solvers
 from bilevel.arrays import Array
 from bilevel.errors import InputError
+from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import value_at
 from bilevel.followers.learners import Learner, as_learner
 from bilevel.followers.learners.data import Data, by_row
@@ -144,7 +145,6 @@ def _check_penalty(penalty: Penalty, rng: np.random.Generator) -> None:
     _require_slope(f"{name}'s derivative", penalty.derivative(w), lambda t: penalty.value(w + t))
     _require_slope(f"{name}'s curvature", penalty.curvature(w), lambda t: penalty.derivative(w + t))
     _require(penalty.curvature(w).min() >= 0, f"{name} is not convex.")
-    _require_close(f"{name}'s cvxpy form", value_at(penalty.expression(cp.Constant(w)), {}), penalty.value(w))
     stated = penalty.derivative_expression(cp.Constant(w))
     _require_close(f"The cvxpy form of {name}'s derivative", value_at(stated, {}), penalty.derivative(w))
     if penalty.l2 is not None:
@@ -172,6 +172,14 @@ def _on_data(model: Learner, X: Any, y: Any, weights: Any, alpha: Any) -> Learne
     )
 
 
+def _penalty_expression(penalty: Penalty, w: cp.Expression) -> cp.Expression:
+    if penalty.l2 is None:
+        smooth = cp.sum(NumericFunction("p", penalty.value, [penalty.derivative], w))
+    else:
+        smooth = penalty.l2 / 2 * cp.sum_squares(w)
+    return smooth + penalty.l1 * cp.sum(cp.abs(w))
+
+
 def _check_fit(model: Learner, data: Data) -> None:
     """Minimise the objective as `Learner` documents it, in the standardised columns."""
     X, y, weights = data
@@ -186,8 +194,7 @@ def _check_fit(model: Learner, data: Data) -> None:
     scores = score_expression((X - shift) / spread, w, b if model.fit_intercept else 0 * b)
     objective = weights @ model.row_loss.expression(scores, y) / (weights.sum() if model.is_mean else 1)
     for part in (w, b / h) if h else (w,):
-        penalty = cp.sum(model.penalty.expression(part)) + model.penalty.l1 * cp.sum(cp.abs(part))
-        objective += learner.alpha * penalty
+        objective += learner.alpha * _penalty_expression(model.penalty, part)
     ours = {w: fit.coef * spread, b: np.asarray(fit.intercept + fit.coef @ shift)}
     if objective.is_convex():
         outcome = solvers.solve(cp.Problem(cp.Minimize(objective)), accuracy=1e-8)

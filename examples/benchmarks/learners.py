@@ -32,6 +32,7 @@ def fits() -> None:
     tall, wide = rng.normal(size=(50_000, 20)), rng.normal(size=(100, 1500))
     words = np.repeat(np.arange(4000, dtype=np.int32), 60), (5000 * rng.random(240_000) ** 3).astype(np.int32)
     text = sp.csr_array((np.ones(240_000), words))
+    uneven = rng.normal(size=(200, 4000)) * np.geomspace(0.01, 30, 4000)
     newton = {"solver": "newton-cholesky", "tol": 1e-8}
     cases = {
         "ridge": (lm.Ridge(), tall, np.asarray),
@@ -39,10 +40,13 @@ def fits() -> None:
         "wide lasso": (lm.Lasso(alpha=0.1, tol=1e-8), wide, np.asarray),
         "elastic net": (lm.ElasticNet(alpha=0.05, tol=1e-8), tall, np.asarray),
         "logistic": (lm.LogisticRegression(**newton), tall, np.sign),
+        "small logistic": (lm.LogisticRegression(**newton), tall[:50, :3], np.sign),
+        "wide logistic": (lm.LogisticRegression(tol=1e-8, max_iter=1000), uneven, np.sign),
         "separable logistic": (lm.LogisticRegression(C=1e8, **newton), wide[:, :90], np.sign),
         "sparse logistic": (lm.LogisticRegression(C=0.1, tol=1e-8, max_iter=1000), text, np.sign),
         "squared hinge": (LinearSVC(tol=1e-8), tall, np.sign),
         "svm": (SVC(kernel="linear"), tall[:12_000, :5], np.sign),
+        "wide svm": (SVC(kernel="linear"), wide[:, :200], np.sign),
         "poisson": (lm.PoissonRegressor(alpha=0, **newton), tall, lambda f: np.floor(np.exp(f / 2))),
         "huber": (lm.HuberRegressor(), tall[:300, :10], np.asarray),
         "quantile": (lm.QuantileRegressor(alpha=0), tall[:2000, :10], np.asarray),

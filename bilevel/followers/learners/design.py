@@ -17,7 +17,8 @@ from bilevel.followers.learners.data import SPARSE_LIMIT, densified
 
 #: Entries in a block of rows that stays in cache.
 _BLOCK = 1 << 15
-#: Up to this many entries, Z is stored: one product then costs less than the calls that avoid a copy.
+#: Up to this many entries, Z is stored: one product then costs less than the calls that avoid a copy ("small
+#: logistic" in examples/benchmarks/learners.py).
 _STORED = 1 << 16
 
 

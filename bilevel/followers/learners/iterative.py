@@ -13,7 +13,8 @@ from bilevel.followers.learners.design import Design
 from bilevel.followers.learners.inverse import Inverse, invert_hessian
 from bilevel.solvers.deadline import NEVER, Deadline
 
-#: Above this many parameters conjugate gradients are quicker, for dense data and for sparse.
+#: Above this many parameters conjugate gradients are quicker, for dense data and for sparse ("sparse
+#: logistic" in examples/benchmarks/learners.py).
 _FORMED, _FORMED_SPARSE = 2000, 300
 #: Up to this many, the Hessian is formed after all (800 MB) if they stall, or for many right-hand sides.
 _LARGEST_FORMED, _MANY = 10_000, 50

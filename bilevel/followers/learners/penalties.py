@@ -23,7 +23,7 @@ class Penalty(ABC):
     l1 = 0.0
 
     def __init_subclass__(cls) -> None:
-        descriptions = "l2", "expression", "derivative_expression", "formulas"
+        descriptions = "l2", "derivative_expression", "formulas"
         reset_inherited(cls, ("value", "derivative", "curvature"), descriptions)
 
     @property
@@ -47,10 +47,6 @@ class Penalty(ABC):
     @abstractmethod
     def curvature(self, w: Array) -> Array:
         """Return p″(w)."""
-
-    def expression(self, w: cp.Expression) -> cp.Expression:
-        """Return p(w) in cvxpy. By default no solver can take it."""
-        return NumericFunction(type(self).__name__, self.value, [self.derivative], w)
 
     def derivative_expression(self, w: cp.Expression) -> cp.Expression:
         """Return p'(w) in cvxpy, for the KKT system. By default no solver can take it."""
@@ -88,9 +84,6 @@ class L1L2(Penalty):
 
     def curvature(self, w: Array) -> Array:
         return np.full(w.shape, self._l2)
-
-    def expression(self, w: cp.Expression) -> cp.Expression:
-        return self._l2 / 2 * cp.square(w)
 
     def derivative_expression(self, w: cp.Expression) -> cp.Expression:
         return self._l2 * w

@@ -9,6 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import bilevel as bl
+from bilevel.expressions.regions import Box
 from tests.followers.learners.cases import sample
 from tests.followers.learners.test_derivatives import check_products
 
@@ -61,6 +62,19 @@ def test_the_middle_of_an_interval_of_intercepts_is_differentiated():
     X = cp.Variable(X0.shape)
     response = check_products(bl.KernelSVM(X, np.arange(10) % 2, C=1e-2), {X: X0})
     assert_allclose(np.abs(response.theta[:-1]), 1e-2)
+
+
+@pytest.mark.parametrize(("make", "name"), [(bl.KernelSVM, "svm"), (bl.KernelRidge, "ridge")])
+def test_the_boxes_hold_every_fit(make, name):
+    (X, y0, _), rng = data(name), np.random.default_rng(0)
+    y, weights = cp.Variable(25, bounds=[-1, 1]), cp.Variable(25, bounds=[0, 2])
+    model = make(X, y, 0.3, gamma=2.0, sample_weight=weights, fit_intercept=True)
+    boxes = model.solution_boxes(lambda given: Box(*(np.full(25, end) for end in given.bounds)))
+    assert len(boxes) == 2
+    for _ in range(10):
+        values = model.respond({y: rng.permutation(np.sign(y0)), weights: rng.choice([0.0, 2.0], 25)}).values
+        for variable, (lower, upper) in boxes.items():
+            assert np.all((lower - 1e-9 <= values[variable]) & (values[variable] <= upper + 1e-9))
 
 
 def test_unix_times_change_no_rbf_score():

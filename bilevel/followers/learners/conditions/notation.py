@@ -9,6 +9,7 @@ _SYMBOLS = {
     "Σⱼ": r"\textstyle\sum_j ",
     "Σₖ": r"\textstyle\sum_k ",
     "α": r"\alpha ",
+    "γ": r"\gamma ",
     "ξ": r"\xi ",
     "λ": r"\lambda ",
     "σ": r"\sigma ",

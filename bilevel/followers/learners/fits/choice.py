@@ -18,7 +18,8 @@ from bilevel.followers.learners.solution import Solution
 #: Up to this many columns, a fit is quicker than a rotation to the span of the rows ("wide ridge" in
 #: examples/benchmarks/learners.py).
 _WIDE = 32
-#: Up to this many dense rows, the rotation, which costs d n², is quicker than conjugate gradients.
+#: Up to this many dense rows, the rotation, which costs d n², is quicker than conjugate gradients ("wide
+#: logistic", whose columns differ in scale).
 _FEW_ROWS = 1000
 
 

@@ -6,7 +6,8 @@ from scipy.linalg import lapack, null_space
 from bilevel.arrays import Array
 from bilevel.followers.learners.inverse import RANK_TOLERANCE
 
-#: Above this many unknowns, a Gram matrix of the rows is much quicker than a singular value decomposition.
+#: Above this many unknowns, a Gram matrix of the rows is much quicker than a singular value decomposition
+#: ("wide svm" in examples/benchmarks/learners.py).
 WIDE = 32
 
 

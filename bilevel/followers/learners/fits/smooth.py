@@ -26,9 +26,11 @@ from bilevel.solvers.newton import NewtonStep, damped_newton
 #: A cold fit on many rows starts from the fit to one in this many ("logistic" in
 #: examples/benchmarks/learners.py, as is the next).
 _THINNING = 12
-#: An old factorisation is kept while each step cuts the decrement to this share: over a digit of θ.
-_CONTRACTION = 0.002
-#: The relative residual to which conjugate gradients solve for a step.
+#: An old factorisation is kept while each step cuts the decrement to this share: about a digit of θ.
+_CONTRACTION = 0.02
+#: Up to this many rows times parameters a new one is cheap, and the share is a tenth ("small logistic").
+_CHEAP = 200_000
+#: The relative residual to which conjugate gradients solve for a step ("sparse logistic").
 _FORCING = 0.03
 
 
@@ -96,7 +98,8 @@ class _SmoothDescent(Descent):
         is_fresh = inverse is None or at.length != 1
         if inverse is not None and not is_fresh:
             step = -inverse(gradient)
-            is_fresh = not -float(np.vdot(gradient, step)) < _CONTRACTION * self.last_decrement
+            share = _CONTRACTION if self.design.n * step.size > _CHEAP else _CONTRACTION / 10
+            is_fresh = not -float(np.vdot(gradient, step)) < share * self.last_decrement
         if inverse is None or is_fresh:
             inverse = self._invert(at)
             step = -inverse(gradient)

@@ -16,10 +16,12 @@ import numpy as np
 from bilevel.arrays import Array, Point
 from bilevel.errors import InputError, NoResponseError, TooLargeError
 from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.regions import Box
 from bilevel.expressions.rewriting import substitute
 from bilevel.expressions.values import current_values, value_at
 from bilevel.followers.base import Response
 from bilevel.followers.kkt import KKTSystem
+from bilevel.followers.learners.boxes import fit_boxes
 from bilevel.followers.learners.conditions.loss_terms import loss_terms
 from bilevel.followers.learners.conditions.system import standardisation_expressions
 from bilevel.followers.learners.conditions.writer import Writer
@@ -161,6 +163,24 @@ class KernelLearner(TableModel):
     def is_affine(self) -> bool:
         return self._learner.is_affine()
 
+    def solution_boxes(self, ranges: Callable[[cp.Expression], Box]) -> dict[cp.Variable, Box]:
+        """Bound the scores as a linear learner's on rows of length √K_ii, and then c = -s ℓ' / strength."""
+        learner, loss = self._learner, self.row_loss
+        if self._gram.variables() or self.is_affine() or not (learner.is_ridge and learner.ridge):
+            return {}
+        lengths = np.sqrt(value_at(self._gram, {}).diagonal())
+        y, weights = ranges(self.y.expression), ranges(self.sample_weight.expression)
+        w, b = fit_boxes(
+            loss, learner.ridge, self.fit_intercept, Box(lengths, lengths), y, weights, is_fixed=False
+        )
+        if w is None or b is None:
+            return {}
+        reach = w.upper * lengths + np.maximum(-b.lower, b.upper) * self.fit_intercept
+        # A hinge's slope is at most 1. That of a residual loss is steepest at the ends of its range.
+        slopes = 1.0 if loss.has_kinks else loss.derivative(reach, -np.maximum(-y.lower, y.upper))
+        most = weights.upper * slopes / learner.ridge
+        return {self.coef: Box(-most, most), self.intercept: b}
+
     def unattacked(self, known: Mapping[cp.Variable, Array], rng: np.random.Generator) -> Point:
         return self._learner.unattacked(known, rng)
 
@@ -177,6 +197,8 @@ class KernelLearner(TableModel):
         )
         gamma = "1/(d var X)" if isinstance(self.kernel.gamma, cp.Expression) else f"{self.kernel.gamma:g}"
         writer.definitions += [f"k(x, z) = {shape}", f"γ = {gamma}", strength.definition]
+        if self._spread is not None:
+            writer.definitions.append("x and z are standardised")
         C, symbol = (strength.setting, "") if strength.is_C else (None, "α ")
         rows = loss_terms(writer, C)
         own = (1.0 if strength.is_C else strength.setting) * penalty.derivative_expression(self.coef)
