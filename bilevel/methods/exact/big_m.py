@@ -40,7 +40,7 @@ def solve(form: Form, run: Run, options: GivenBounds) -> Proposal:
     Nothing is proved, bar unboundedness, if one of the bounds is a guess.
     """
     limits, is_guess, guessed = pair_bounds(form, options, lambda: run.expired)
-    if np.isinf(limits).any():
+    if run.expired:
         return Proposal(Status.NOT_FOUND)
     program = _within(assemble(form), np.where(is_guess, limits, np.inf))
     problem, is_active = with_switches(form, limits)

@@ -76,7 +76,7 @@ def _equal_forms(z: Lifter, matrix: Rows, followers: Sequence[Follower]) -> Iter
     """
     yield matrix
     factors = [
-        (number, *map(z.rows, pair))
+        (number, z.rows(pair[0]), z.rows(pair[1]))
         for number, follower in enumerate(followers)
         for pair in follower.kkt().orthogonal
         if all(side.is_affine() for side in pair)
@@ -84,7 +84,7 @@ def _equal_forms(z: Lifter, matrix: Rows, followers: Sequence[Follower]) -> Iter
     if not factors:
         return
     owners = np.concatenate([np.full(rows.shape[0], number) for number, rows, _ in factors])
-    left, right = (stack([parts[k] for parts in factors]) for k in (1, 2))
+    left, right = stack([rows for _, rows, _ in factors]), stack([rows for _, _, rows in factors])
     design, wanted = _cancellation(matrix, left, right)
     gaps = Rows((np.ones(len(owners)), (np.arange(len(owners)), owners)))
     for shares in (gaps, sp.eye_array(len(owners), format="csr")):

@@ -51,8 +51,8 @@ def polished(piece: Program, z: Array) -> Array | None:
         # An interior-point solver stumbles over a very loose bound, where a vertex does not.
         given = piece.completed(z)
         points = [_convex_optimum(piece), given if piece.excess(given) <= BACKWARD_ERROR else None]
-        points = [_on_face(piece, point) for point in points if point is not None]
-        return min(points, key=piece.value, default=None)
+        exact = [_on_face(piece, point) for point in points if point is not None]
+        return min(exact, key=piece.value) if exact else None
     moving, found = [column for item in piece.definitions for column in item.arguments], None
     # A step to the edge of a wide region would spoil a point that is already accurate.
     for radius in _RADII[int(piece.excess(piece.completed(z)) <= _RADII[-1]) :]:
@@ -123,7 +123,7 @@ def _on_face(piece: Program, z: Array) -> Array:
     residual = np.concatenate([(slopes + curvature * z)[1:], active @ z])
     step = lstsq(matrix, -residual, cond=1e-12, lapack_driver="gelsy")[0]
     exact = piece.completed(z + np.append(0.0, step[: len(z) - 1]))
-    is_better = piece.cost @ (exact - z) <= FIRST_ORDER_ACCURACY * max(1.0, abs(piece.cost @ z))
+    is_better = piece.cost @ (exact - z) <= FIRST_ORDER_ACCURACY * max(1.0, abs(float(piece.cost @ z)))
     return (
         np.clip(exact, piece.lower, piece.upper) if is_better and piece.excess(exact) <= BACKWARD_ERROR else z
     )

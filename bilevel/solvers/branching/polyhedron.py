@@ -81,7 +81,8 @@ class Polyhedron:
             terms = self._dual_terms(cost, np.array(found.row_dual), lower, upper)
             return float(terms.sum()), np.clip(found.col_value, lower, upper)
         if status == _STATUS.kInfeasible:
-            terms = self._dual_terms(0 * cost, np.array(self._highs.getDualRay()[2]), lower, upper)
+            farkas = self._highs.getDualRay()[2]  # type: ignore[attr-defined]
+            terms = self._dual_terms(0 * cost, np.array(farkas), lower, upper)
             if terms.sum() > CANCELLATION * np.abs(terms).sum():
                 return np.inf, None
         return -np.inf, None

@@ -99,11 +99,12 @@ class Tree:
         """Search for about that many more linear programs: depth first, then from the least bound."""
         self._budget = self.solves + solves
         while self._current is not None and not (self.best.is_unbounded or self._must_stop()):
-            first, *others = self._children(self._current) or [None]
-            for child in others:
+            children = self._children(self._current)
+            for child in children[1:]:
                 heapq.heappush(self._waiting, child)
-            self._current = first or (self._waiting[0] if self._waiting else None)
-            if first is None and self._waiting:
+            # Taken before it is popped, so that `bound` holds whenever Ctrl-C comes.
+            self._current = next(iter(children or self._waiting), None)
+            if self._waiting and not children:
                 heapq.heappop(self._waiting)
 
     def _open_bound(self) -> float:

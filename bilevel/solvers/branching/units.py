@@ -70,7 +70,7 @@ def _ties(program: Program) -> Rows:
     Integers, the constant and the arguments of any other function keep their unit.
     """
     width = len(program.cost)
-    shared = [(0, column) for column in np.flatnonzero(program.integer)]
+    shared = [(0, column) for column in np.flatnonzero(program.integer).tolist()]
     inherited = []
     for column, function, arguments in program.definitions:
         shared.append((0, column))
