@@ -74,11 +74,11 @@ class Program:
     def resolution(self) -> float:
         """A true objective that is nearer 0 than this counts as 0.
 
-        It follows the smallest constant and the smallest cost, so that no loose bound or large penalty
+        It follows the smallest constant, range and cost, so that no loose bound, offset or large penalty
         can raise it.
         """
         rows = sp.vstack([self.zeros, self.negatives], "csr")[:, [0]]
-        known = np.abs(np.concatenate([rows.data, self.lower, self.upper]))
+        known = np.abs(np.concatenate([rows.data, self.lower, self.upper, self.upper - self.lower]))
         sizes = np.full(len(self.cost), known[known > 0].min())
         sizes[[item.column for item in self.definitions]] **= 2
         costs = np.abs(self.cost * sizes)[1:]

@@ -93,6 +93,10 @@ class Tree:
         value = self.best.value
         if self.is_finished or claim.bound > value + _SLIP * max(self.program.unit, abs(value)):
             return self.bound
+        arguments = [column for item in self.program.definitions for column in item.arguments]
+        if claim.bound == np.inf and np.isinf(self.program.upper - self.program.lower)[arguments].any():
+            # A solver takes 1e20 for infinity, and so finds no point with log(y) ≥ 50.
+            return self.bound
         return max(self.bound, min(claim.bound, self.closed, value))
 
     def grow(self, solves: int) -> None:

@@ -16,6 +16,9 @@ from bilevel.solvers.scaling import fit_exponents
 _HINT = 1e-2
 #: An entry of a point under this share of the largest may stand for 0, and gives no unit.
 _SIGNIFICANT = 1e-5
+#: A coefficient under this share of the largest in both its row and its column hardly counts in the fit.
+#: It may be what rounding leaves of the sum of a centred column.
+_NEGLIGIBLE = 1e-8
 
 
 def equilibrated(program: Program, near: Array | None = None) -> Program:
@@ -55,6 +58,8 @@ def _exponents(program: Program, near: Array | None) -> Array:
     design = sp.hstack([ties[entries.col], sp.eye_array(entries.shape[0], format="csr")[entries.row]], "csr")
     weights = np.where(entries.row < program.zeros.shape[0] + program.negatives.shape[0], 1.0, _HINT)
     sizes = np.abs(entries.data)
+    in_row, in_column = (abs(entries).max(axis=axis).toarray() for axis in (1, 0))
+    weights[sizes < _NEGLIGIBLE * np.minimum(in_row[entries.row], in_column[entries.col])] *= _HINT**3
     if near is not None:
         known = np.flatnonzero(near > _SIGNIFICANT * near[1:].max())
         weights[entries.col == 0] = _HINT**2

@@ -150,6 +150,28 @@ def test_a_loss_of_ones_own_gets_no_other_losses_bound():
     assert (result.status, result.value) == ("optimal", pytest.approx(2 * x @ y / (1 + 2 * x @ x)))
 
 
+def test_an_offset_does_not_make_a_gap_count_as_zero():
+    now, x, y = 1.7e9, cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x) ** 2), [y >= now - 5], variables=[y])
+    limits = [follower, x >= now - 1, x <= now + 1]
+    result = bl.Problem(cp.Minimize(cp.maximum(y - now - 1.05, now + 1.05 - y)), limits).solve("global")
+    assert result.status != "optimal" or result.value == pytest.approx(0.05, abs=1e-5)
+
+
+def test_a_point_beyond_scips_infinity_is_not_called_infeasible():
+    x, y = cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x) ** 2), variables=[y])
+    assert bl.Problem(cp.Minimize(x), [follower, cp.log(y) >= 50]).solve("global").status != "infeasible"
+
+
+def test_rounding_errors_in_centred_columns_do_not_choose_the_units():
+    change, centred = cp.Variable(bounds=[-1, 1]), (X0 + 1) - (X0 + 1).mean(axis=0)
+    ridge = bl.Ridge(centred, RESPONSES + change * np.eye(6)[2], 2.0)
+    result = bl.Problem(cp.Minimize(ridge.decision_function([1, 0.3])), [ridge]).solve("global")
+    weights = centred @ np.linalg.solve(centred.T @ centred + 2 * np.eye(2), [1, 0.3]) + 1 / 6
+    assert (result.status, result.value) == ("optimal", pytest.approx(weights @ RESPONSES - abs(weights[2])))
+
+
 def test_a_toll_with_no_way_round_is_unbounded():
     toll, flow = cp.Variable(nonneg=True), cp.Variable()
     drivers = bl.Argmin(cp.Minimize((1 + toll) * flow), [flow >= 2], variables=[flow])

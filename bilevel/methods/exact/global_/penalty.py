@@ -24,7 +24,7 @@ def penalty_points(program: Program, is_late: Callable[[], bool]) -> Iterator[Ar
     """
     first, second = program.pairs.T
     origin = np.zeros(len(program.cost))
-    if (relaxed := polished(program, origin)) is None:
+    if not len(first) or (relaxed := polished(program, origin)) is None:
         return
     for first_price in _FIRST_PRICES:
         centre = relaxed
