@@ -50,9 +50,7 @@ def build(formula: RegressionFormula, table: pd.DataFrame, spec: Any = None) -> 
         data = data.astype(dict.fromkeys(data.select_dtypes("category"), object))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        # pyfixest's i() leaves out its reference level by the means that this warns of.
-        if not formula.uses_i:
-            warnings.simplefilter("error", DataMismatchWarning)
+        warnings.simplefilter("error", DataMismatchWarning)
         try:
             y, X, Z, spec = (_by_patsy if formula.uses_patsy else _by_formulaic)(formula, data, spec)
         except (DataMismatchWarning, patsy.PatsyError, FormulaicError, TypeError, ValueError) as error:

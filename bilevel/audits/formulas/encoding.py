@@ -145,11 +145,13 @@ class Encoder:
 
     def matrices(self, rows: pd.DataFrame, like: ModelMatrices) -> ModelMatrices:
         """Return the matrices of any rows, with the levels, centres and knots of `like`."""
-        if self.formula.uses_i:  # It needs to see its reference level every time.
-            return self._coded(
-                build(self.formula, pd.concat([rows, self.table]), like.spec).take(slice(len(rows)))
-            )
-        return self._coded(build(self.formula, rows, like.spec))
+        if not self.formula.uses_i:
+            return self._coded(build(self.formula, rows, like.spec))
+        # i() forgets its reference level, so the rows are built afresh, behind those that have every level.
+        both = self._coded(self._build(pd.concat([self.table, rows])))
+        places = pd.Index(both.rows).get_indexer(len(self.table) + np.arange(len(rows)))
+        own = both.take(places)
+        return own._replace(y=np.where(places < 0, np.nan, own.y))
 
     def sample(self, rows: pd.DataFrame, design: ModelMatrices) -> Sample:
         """Return the rows, whose matrices are `design`, as the fast model takes them."""

@@ -138,8 +138,8 @@ class RegressionSetup(AuditedModel):
 
 def _read_formula(table: pd.DataFrame, spec: Specification, question: Question) -> RegressionFormula:
     formula = RegressionFormula(spec.formula, table, spec.context, is_fixest=spec.is_fixest)
-    if question.term is None and (formula.endogenous or spec.offset is not None):
-        raise ModelError(f"With instruments or an offset, audit a term, not the {question.goal}.")
+    if question.term is None and (formula.endogenous or formula.uses_i or spec.offset is not None):
+        raise ModelError(f"With instruments, i() or an offset, audit a term, not the {question.goal}.")
     if question.term is None and formula.effects:  # A prediction needs each level's coefficient.
         return RegressionFormula(formula.with_indicators(), table, spec.context, is_fixest=False)
     return formula
