@@ -47,8 +47,8 @@ def absorptions(
     ) -> Iterator[Absorption]:
         added = sum(effect.size for effect in dense)
         if not added or len(X) * (added + np.count_nonzero(is_kept)) <= _MOST_DENSE:
-            blocks = [effect.orthonormalised(weights).matrix().toarray() for effect in dense]
-            design = X if is_kept.all() and not blocks else np.hstack([X[:, is_kept], *blocks])
+            blocks = (effect.orthonormalised(weights).matrix().toarray() for effect in dense)
+            design = X if is_kept.all() and not dense else np.hstack([X[:, is_kept], *blocks])
             yield Absorption(design, is_kept, weights, absorbed, shared)
 
     is_owned = [not is_shared(effect, units, weights).any() for effect in effects]

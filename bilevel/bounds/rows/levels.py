@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.bounds.rows.subset_sums import Groups, group_norms, group_sums
+from bilevel.bounds.rows.subset_sums import Groups, group_norms, group_sums, lengths_of
 from bilevel.followers.learners.fixed_effects import Effect
 from bilevel.followers.learners.influence import Influence
 
@@ -59,13 +59,13 @@ class Levels:
     def row_size(self) -> Array:
         """A curve above the length of the vector of s over the whitened columns."""
         groups, U, count = self.groups, self._whitened, len(self.groups.codes)
-        sums = group_sums(self._items, count, self._weights * self._q, np.arange(len(U)), U)
-        lengths = groups.top_sums(np.linalg.norm(sums, axis=1))
+        own = lengths_of(group_sums(self._items, count, self._weights * self._q, np.arange(len(U)), U))
+        lengths = groups.top_sums(own)
         by_lengths = np.minimum(lengths, groups.of_rest(lengths)) / self._root
         # q on S, less its projection on q, has the squared length K (1 - K).
         norms = group_norms(self._level, self._level.max() + 1, U * np.sqrt(self._weights)[:, None])
         by_norm = np.sqrt(np.append(0.0, norms)[groups.group] * self._most_lost)
-        return np.minimum(np.minimum(by_lengths, by_norm), self._by_energy(np.einsum("ij,ij->i", U, U)))
+        return np.minimum(np.minimum(by_lengths, by_norm), self._by_energy(lengths_of(U) ** 2))
 
     def lie_within(self, clusters: Array) -> bool:
         """Whether no level has rows in two clusters."""

@@ -18,7 +18,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.bounds.rows.levels import Levels
 from bilevel.bounds.rows.lost_curvature import LostCurvature
-from bilevel.bounds.rows.subset_sums import PairSums, Work, group_sums, squared_norm, top_sum
+from bilevel.bounds.rows.subset_sums import PairSums, Work, group_sums, lengths_of, squared_norm, top_sum
 from bilevel.followers.learners.influence import Influence, RowChanges
 
 #: A bound over the sets of at most k units, as a function of k; NaN where there is none.
@@ -51,6 +51,7 @@ class QuadraticChange:
             self.lost_in_rows = cache(
                 LostCurvature(changes.units[losing], changes.count, vectors, depth, work)
             )
+            del vectors  # The levels need the room.
         self.lost_in_levels = self.over_levels(lambda levels: levels.row_size**2)
 
     def left(self, k: int) -> float:
@@ -92,7 +93,7 @@ class QuadraticChange:
         if not self.changes.weights.any():
             return lambda k: top_sum(first, k)
         product = None if levels is None else levels.product(along, levels.residuals)
-        sizes = [np.linalg.norm(self._vectors(along, *mix), axis=1) for mix in ((0, 1), (1, 0))]
+        sizes = [lengths_of(self._vectors(along, *mix)) for mix in ((0, 1), (1, 0))]
         t = np.sqrt(np.divide(*(top_sum(size, self.typical) + _TINY for size in sizes)))
         squares, of_levels = self._squared_length(along, t, 1 / t)
 

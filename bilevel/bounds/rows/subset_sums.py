@@ -30,6 +30,11 @@ def top_sum(values: Array, k: int) -> float:
     return float(np.maximum(values, 0).sum())
 
 
+def lengths_of(vectors: Array) -> Array:
+    """Return the length of each row, without a temporary of the matrix's size."""
+    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+
+
 def group_sums(codes: Array, count: int, factors: Array, rows: Array, vectors: Array) -> Array:
     """Return Σ factors[e] · vectors[rows[e]] over the entries e of each code, shape (count, d)."""
     return sp.csr_array((factors, (codes, rows)), (count, len(vectors))) @ vectors
@@ -59,7 +64,7 @@ class PairSums:
 
     def __init__(self, vectors: Array, depth: int, work: Work, power: int = 1) -> None:
         count = len(vectors)
-        self.lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) ** power
+        self.lengths = lengths_of(vectors) ** power
         afforded = int(min(work.pairs // count, _HELD))
         longest = np.argsort(-self.lengths, kind="stable")[
             : afforded if afforded >= _LEAST_SHARE * count else 0
