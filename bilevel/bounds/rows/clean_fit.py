@@ -67,7 +67,7 @@ def _best_absorbed(problem: RowProblem, X: Array, y: Array) -> CleanFit | None:
         change = QuadraticChange(fit.influence, fit.changes, problem.depth, Work(0), fit.levels)
         return change.typical, np.nan_to_num(change.left(change.typical))
 
-    is_free, units = ~problem.functions[:, :-1].any(axis=0), problem.unit_of_row
+    is_free, units = np.count_nonzero(problem.functions[:, :-1], axis=0) == 0, problem.unit_of_row
     ways = absorptions(_with_intercept(problem, X), is_free, problem.weights, problem.effects, units)
     return max((fit for fit in map(fitted, ways) if fit.influence.rank), key=reach, default=None)
 

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit
 
 from bilevel.arrays import Array
-from bilevel.bounds.rows.quadratic import ByCount, QuadraticChange
+from bilevel.bounds.rows.quadratic import TINY, ByCount, QuadraticChange
 from bilevel.bounds.rows.subset_sums import squared_norm, top_sum
 
 #: ℓ‴ is largest at minus this score, and least at it.
@@ -63,7 +63,7 @@ class LogisticChange:
 
         @cache
         def contrast_length(change: QuadraticChange) -> ByCount:
-            return change.contrast_length(along * clean.weights / (change.influence.weights + 1e-200))
+            return change.contrast_length(along * clean.weights / (change.influence.weights + TINY))
 
         def bound(k: int) -> float:
             if (around := self.ellipsoid(k)) is None:
@@ -87,18 +87,20 @@ class LogisticChange:
                 return around
         for _ in range(_ATTEMPTS):
             reach = np.maximum(_GROWTH * around.reach, _SHORTEST)
-            if np.isnan(around.radius) or (change := self._change.reweighted(self._means(reach))) is None:
+            if np.isnan(around.radius) or (flatter := self._change.reweighted(self._means(reach))) is None:
                 break
-            if ((around := self._around(change, k)).reach < reach).all():
-                self._supposed = [*self._supposed[-1:], (reach, change)]
+            if ((around := self._around(flatter, k)).reach < reach).all():
+                self._supposed = [*self._supposed[-1:], (reach, flatter)]
                 return around
         return None
 
     def _around(self, change: QuadraticChange, k: int) -> Ellipsoid:
         turn = change.influence.turn
         # The clean objective's bound on |b| has had more work put into it.
-        length = min(change.gradient_length(k), self._change.gradient_length(k) * np.sqrt(squared_norm(turn)))
-        return Ellipsoid(change, (length + np.linalg.norm(self._gradient @ turn)) / change.left(k))
+        length = min(
+            change.gradient_length(k), self._change.gradient_length(k) * float(squared_norm(turn)) ** 0.5
+        )
+        return Ellipsoid(change, (length + float(np.linalg.norm(self._gradient @ turn))) / change.left(k))
 
     def _means(self, reach: Array) -> Array:
         """Return the least mean of the weighted ℓ″ over a move within reach: the longest, away from 0."""

@@ -29,7 +29,7 @@ _LEAST_CURVATURE = 1e-6
 #: The share of the work that each of the many reweighted objectives gets.
 _REWEIGHTED_WORK = 0.01
 #: Keeps a ratio of two sizes finite where one is 0.
-_TINY = 1e-100
+TINY = 1e-100
 
 
 class QuadraticChange:
@@ -49,7 +49,7 @@ class QuadraticChange:
             vectors = influence.rows[changes.rows[losing]]
             vectors *= np.sqrt(-changes.weights[losing, None])
             self.lost_in_rows = cache(
-                LostCurvature(changes.units[losing], changes.count, vectors, depth, work)
+                LostCurvature(changes.units[losing], changes.unit_count, vectors, depth, work)
             )
             del vectors  # The levels need the room.
         self.lost_in_levels = self.over_levels(lambda levels: levels.row_size**2)
@@ -62,14 +62,14 @@ class QuadraticChange:
     def reweighted(self, weights: Array) -> "QuadraticChange | None":
         """Return the bounds with other Hessian weights and the same gradients; None if those are singular."""
         influence, changes = self.influence.reweighted(weights), self.changes
-        shares = changes.weights / (self.influence.weights[changes.rows] + 1e-200)
+        shares = changes.weights / (self.influence.weights[changes.rows] + TINY)
         changes = changes._replace(weights=shares * weights[changes.rows])
         work = self._work._replace(pairs=self._work.pairs * _REWEIGHTED_WORK)
         return QuadraticChange(influence, changes, self._depth, work) if influence.is_regular else None
 
     def by_unit(self, values: Array) -> Array:
         """Sum a value for each entry of `changes` over each unit."""
-        return np.bincount(self.changes.units, values, self.changes.count)
+        return np.bincount(self.changes.units, values, self.changes.unit_count)
 
     def most(self, values: Array, k: int) -> float:
         """Return the largest sum of a value for each row over the rows of k units."""
@@ -94,7 +94,8 @@ class QuadraticChange:
             return lambda k: top_sum(first, k)
         product = None if levels is None else levels.product(along, levels.residuals)
         sizes = [lengths_of(self._vectors(along, *mix)) for mix in ((0, 1), (1, 0))]
-        t = np.sqrt(np.divide(*(top_sum(size, self.typical) + _TINY for size in sizes)))
+        of_gradient, of_contrast = (top_sum(size, self.typical) + TINY for size in sizes)
+        t = np.sqrt(of_gradient / of_contrast)
         squares, of_levels = self._squared_length(along, t, 1 / t)
 
         def bound(k: int) -> float:
@@ -103,7 +104,7 @@ class QuadraticChange:
             totals = []
             for scores in squares(k):
                 # (x + y)² ≤ (x₀ + y)(x²/x₀ + y), for the lengths x through the rows and y through the levels.
-                own, extra = np.sqrt(top_sum(scores, k)) + _TINY, of_levels(k)
+                own, extra = np.sqrt(top_sum(scores, k)) + TINY, of_levels(k)
                 scores = first + scores / own * (own + extra) / (4 * left)
                 totals.append(self._top_sum(scores, product, k) + extra * (own + extra) / (4 * left))
             return min(totals)
@@ -135,7 +136,7 @@ class QuadraticChange:
         """Return each unit's part of `of_contrast` Gc + `of_gradient` b, shape (count, rank)."""
         changes = self.changes
         factors = of_gradient * changes.gradients - of_contrast * changes.weights * along[changes.rows]
-        return group_sums(changes.units, changes.count, factors, changes.rows, self.influence.rows)
+        return group_sums(changes.units, changes.unit_count, factors, changes.rows, self.influence.rows)
 
     def _length(self, along: Array, of_contrast: float, of_gradient: float) -> ByCount:
         squares, of_levels = self._squared_length(along, of_contrast, of_gradient)
@@ -148,7 +149,7 @@ class QuadraticChange:
         vectors = self._vectors(along, of_contrast, of_gradient)
         pairs = PairSums(vectors, self._depth, self._work)
         # |Σ_S v|² ≤ γ Σ_S s for any s > 0, where γ is the largest eigenvalue of Σ vvᵀ/s.
-        shares = np.maximum(pairs.lengths, top_sum(pairs.lengths, self.typical) / self.typical) + _TINY
+        shares = np.maximum(pairs.lengths, top_sum(pairs.lengths, self.typical) / self.typical) + TINY
         vectors /= np.sqrt(shares)[:, None]
         spectral = shares * squared_norm(vectors)
 

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from bilevel.arrays import Array
 from bilevel.bounds.rows.logistic import LogisticChange
-from bilevel.bounds.rows.quadratic import ByCount, QuadraticChange
+from bilevel.bounds.rows.quadratic import TINY, ByCount, QuadraticChange
 from bilevel.bounds.rows.subset_sums import Groups, group_norms, group_sums, squared_norm, top_sum
 
 
@@ -117,7 +117,8 @@ def _logistic_classical(
     if flattest is None or steepest is None:
         return ErrorRange()
     return ErrorRange(
-        np.linalg.norm(contrast @ steepest.influence.basis), np.sqrt(_most_spread(flattest, contrast)(k))
+        float(np.linalg.norm(contrast @ steepest.influence.basis)),
+        np.sqrt(_most_spread(flattest, contrast)(k)),
     )
 
 
@@ -132,7 +133,7 @@ def _logistic_moves(
         return _Moves(np.nan, np.nan)
     deviations = np.maximum(clean.weights - least, most - clean.weights)
     bend = np.sqrt(squared_norm(clean.rows * np.sqrt(deviations)[:, None]))
-    phi = around.radius * np.sqrt(squared_norm(around.change.influence.turn))
+    phi = around.radius * float(squared_norm(around.change.influence.turn)) ** 0.5
     psi = (
         (length + bend * np.sqrt(deviations @ along**2))
         * squared_norm(flattest.influence.turn)
@@ -142,7 +143,7 @@ def _logistic_moves(
 
 
 def _squares(change: QuadraticChange, residuals: Array) -> Array:
-    return residuals**2 / (change.influence.weights + 1e-200)
+    return residuals**2 / (change.influence.weights + TINY)
 
 
 def _longest(clusters: Array, squares: Array) -> float:
@@ -154,8 +155,8 @@ class _ClusterScores:
 
     def __init__(self, change: QuadraticChange, clusters: Array, scores: Array) -> None:
         changes = change.changes
-        self._count, self._totals = changes.count, np.bincount(clusters, scores)
-        places, shape = (changes.units, clusters[changes.rows]), (changes.count, len(self._totals))
+        self._count, self._totals = changes.unit_count, np.bincount(clusters, scores)
+        places, shape = (changes.units, clusters[changes.rows]), (changes.unit_count, len(self._totals))
         parts = sp.coo_array((scores[changes.rows], places), shape)
         parts.sum_duplicates()
         self._parts, self._clusters = parts, Groups(parts.col)
@@ -176,5 +177,5 @@ class _ClusterScores:
             top_sum(np.bincount(self._parts.row, values, self._count), k)
             for values in (linear - own**2 * self._is_alone, alike - linear)
         )
-        square = self._totals @ self._totals
+        square = float(self._totals @ self._totals)
         return ErrorRange(np.sqrt(max(square - less, 0)), np.sqrt(square + more))

@@ -14,6 +14,8 @@ from bilevel.followers.learners.influence import equal_sized
 _HELD = 4_000_000
 #: A pass over pairs that would cover less than this share of the vectors is not worth its time.
 _LEAST_SHARE = 1e-3
+#: The share of its range to which a knapsack's price is sought. Any price gives a bound.
+_PRICE_TOLERANCE = 1e-7
 
 
 class Work(NamedTuple):
@@ -142,4 +144,6 @@ class Groups:
             price = low + share * (high - low)
             return k * price + np.maximum(np.maximum.reduceat(curve - price * taken, starts), 0).sum()
 
-        return float(min(priced(0.0), minimize_scalar(priced, bounds=(0, 1), options={"xatol": 1e-7}).fun))
+        return float(
+            min(priced(0.0), minimize_scalar(priced, bounds=(0, 1), options={"xatol": _PRICE_TOLERANCE}).fun)
+        )

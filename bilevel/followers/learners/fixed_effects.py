@@ -59,7 +59,8 @@ class Effect(NamedTuple):
 
     def orthonormalised(self, weights: Array) -> "Effect":
         """Return the same span with columns that are orthonormal within each level, or 0 where aliased."""
-        codes, done = self.codes, []
+        codes = self.codes
+        done: list[Array] = []
         for column in self.values.T:
             before = np.bincount(codes, weights * column**2)
             for earlier in done * 2:  # A second pass restores the digits of columns such as years.

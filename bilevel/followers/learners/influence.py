@@ -35,7 +35,7 @@ _BATCH_ROWS = 1 << 15
 
 
 class RowChanges(NamedTuple):
-    """What each of `count` units does to the rows. Each array has one entry for each row of each unit.
+    """What each unit does to the rows. Each array has one entry for each row of each unit.
 
     Attributes:
         units: The entry's unit, in rising order.
@@ -43,7 +43,7 @@ class RowChanges(NamedTuple):
         gradients, weights: The changes g of the row's weighted ℓ′, and h of its weighted ℓ″.
     """
 
-    count: int
+    unit_count: int
     units: Array
     rows: Array
     gradients: Array
@@ -206,9 +206,9 @@ class Influence:
         return -phi[:, : self.rank] @ self.basis.T
 
     def unit_steps(self, changes: RowChanges, *, strict: bool = False) -> Array:
-        """Return the change in θ after each unit's change alone, shape (count, p)."""
-        steps = np.zeros((changes.count, len(self.basis)))
-        for units, entries in equal_sized(np.bincount(changes.units, minlength=changes.count)):
+        """Return the change in θ after each unit's change alone, shape (unit_count, p)."""
+        steps = np.zeros((changes.unit_count, len(self.basis)))
+        for units, entries in equal_sized(np.bincount(changes.units, minlength=changes.unit_count)):
             rows, gradients, weights = (part[entries] for part in changes[2:])
             steps[units] = self.steps(rows, gradients, weights, strict=strict)
         return steps
@@ -216,7 +216,9 @@ class Influence:
     def joint_steps(self, changes: RowChanges) -> Callable[[sp.csr_array], Array]:
         """Return the strict `steps` for B sets of whole units, given as 0/1 rows, without fixed effects."""
         U, rank = self.rows[changes.rows], self.rank
-        members = sp.csr_array((np.ones(len(U)), (changes.units, np.arange(len(U)))), (changes.count, len(U)))
+        members = sp.csr_array(
+            (np.ones(len(U)), (changes.units, np.arange(len(U)))), (changes.unit_count, len(U))
+        )
         gradients = members @ (changes.gradients[:, None] * U)
         hessians = members @ np.einsum("e,ep,eq->epq", changes.weights, U, U).reshape(len(U), rank**2)
 

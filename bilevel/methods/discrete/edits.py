@@ -19,6 +19,8 @@ from bilevel.modelling.switches.switches import Switches
 
 #: The tolerance and the most steps of a continuous solve, while searching and at the end.
 _ROUGH, _FINE = (1e-4, 40), (1e-10, 1000)
+#: A goal within this share of its natural size may have a multiplier; it is the rough solves' tolerance.
+_TIGHT = 1e-4
 
 
 def descend(
@@ -120,7 +122,7 @@ class EditTrials(Trials):
     def _multipliers(self, trial: Trial, gradients: dict[int, Point]) -> Array:
         """Return (1, λ) that best makes the Lagrangian stationary in the free entries that have moved."""
         weights, variables = np.eye(1, len(trial.outputs))[0], self.linked.variables
-        if not (tight := [k for k in gradients if k and trial.outputs[k] > -1e-4]):
+        if not (tight := [k for k in gradients if k and trial.outputs[k] > -_TIGHT]):
             return weights
         boxes, point = given_integers(self.form, trial.point).region.boxes, trial.point
         moved = flatten({v: point[v] != self.switches.centre[v] for v in variables}, variables) > 0

@@ -116,7 +116,7 @@ class PredictorBuilder:
         U = influence.rows[row[pool]]
         state, no_toggles = (pool, U, gradients[pool], weights[pool], leverages[pool]), (U[:0], np.zeros(0))
         is_rough = outputs.work > _COSTLY and trial.on.sum() >= _UNDER_WAY and not rows.is_quadratic
-        if (outputs.is_affine or is_rough) and tangents.any(axis=0)[1:].all():
+        if (outputs.is_affine or is_rough) and tangents[:, 1:].any(axis=0).all():
             # Following the few outputs is cheaper than following all of θ.
             return RankOnePredictor(*state, trial.outputs, U @ tangents, np.asarray, *no_toggles)
         return RankOnePredictor(*state, theta, U @ basis, outputs.of_models, *no_toggles)

@@ -181,7 +181,9 @@ class LinkedEntries:
             # With no squared effort, go as far as a box or a ball allows, or else as the data lie apart.
             is_held = region.boxes[v].is_bounded or any(ball.distance.variable is v for ball in region.balls)
             far = (_FAR if is_held else 1.0) * (np.std(centre[v]) or 1.0) / (np.max(np.abs(descent)) or 1.0)
-            moves[v] = centre[v] + descent * np.where(square > 0, 0.5 / np.maximum(square, 1e-300), far)
+            moves[v] = centre[v] + descent * np.where(
+                square > 0, 0.5 / np.where(square > 0, square, 1.0), far
+            )
         moved = into_region(self.open, centre | moves)
         moves = {v: moved[v] - centre[v] for v in self.variables}
         parts = {
