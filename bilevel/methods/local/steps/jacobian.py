@@ -53,7 +53,8 @@ class OutputJacobian:
 
     def take(self, variable: cp.Variable, index: tuple[Array, ...]) -> "OutputJacobian":
         """Return M on some rows, or some entries, of one variable, written out."""
-        dense = self.rows[variable][:, *index]
+        places: tuple[Array | slice, ...] = (slice(None), *index)
+        dense = self.rows[variable][places]
         if self.responses is not None:
             width = variable.size // variable.shape[0]
             entries = np.arange(width).reshape(variable.shape[1:])[index[1:]]
