@@ -84,3 +84,13 @@ def test_push_is_the_linear_part(name):
 )
 def test_mixing_or_repeating_entries_is_not_entrywise(expression):
     assert AffineMap(expression).entrywise is None
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_the_sum_of_a_fraction_of_the_largest_has_a_subgradient_at_ties(axis):
+    x, rng = cp.Variable((3, 4)), np.random.default_rng(0)
+    total = cp.sum(cp.sum_largest(x, 1.5, axis=axis))
+    for point in np.zeros(x.shape), *rng.integers(0, 2, (3, *x.shape)) * 1.0:
+        value, slope = value_at(total, {x: point}), gradient_at(total, {x: point})[x]
+        for step in rng.normal(size=(10, *x.shape)):
+            assert value_at(total, {x: point + step}) >= value + np.sum(slope * step) - 1e-12

@@ -157,6 +157,13 @@ def _pairwise_extreme(node: Any, trace: EvaluationTrace, seed: Array, position: 
     return seed * ties[position] / sum(ties)
 
 
+def _sum_largest(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
+    """cvxpy's own rule is no subgradient where entries tie and k is a fraction."""
+    x = _arg(node, trace)
+    ranks = np.argsort(np.argsort(-x, axis=node.axis), axis=node.axis).reshape(x.shape)
+    return _spread(node, seed) * np.clip(node.k - ranks, 0, 1)
+
+
 def _power(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> Array:
     p, x = float(node.p.value), _arg(node, trace)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -172,7 +179,7 @@ def _by_cvxpy(node: Any, trace: EvaluationTrace, seed: Array, position: int) -> 
     ]
     try:
         jacobian = node._grad(values)[position]
-    except (NotImplementedError, IndexError):
+    except (NotImplementedError, IndexError, ValueError):
         jacobian = None
     if jacobian is None:
         raise ModelError(
@@ -200,6 +207,7 @@ _RULES: dict[type, Rule] = {
     cp.QuadForm: _quad_form,
     cp.Pnorm: _pnorm,
     cp.Power: _power,
+    cp.sum_largest: _sum_largest,
     cp.norm1: lambda node, trace, seed, k: _spread(node, seed) * np.sign(_arg(node, trace)),
     cp.abs: lambda node, trace, seed, k: seed * np.sign(_arg(node, trace)),
     cp.HuberAtom: lambda node, trace, seed, k: (
