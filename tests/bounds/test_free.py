@@ -110,6 +110,16 @@ def test_a_goal_beyond_the_budget_is_infeasible(learner):
         bl.check_bound(altered(result.certificate, multipliers_rows=np.zeros((1, 2, 7))), X0, y)
 
 
+def test_multipliers_whose_squares_underflow_prove_no_more():
+    (X0, y), X = classification(40, 2), cp.Variable((40, 2))
+    model = bl.LogisticRegression(X, y)
+    found = bl.Problem(cp.Minimize(cp.sum_squares(X - X0)), [model, model.coef[1] <= 0]).solve().certificate
+    for scale, share in (1e-50, 1), (1e-200, 0):
+        scales = dict.fromkeys(("price", "v", "tau", "mu"), scale) | {"rows": [[1], [scale]]}
+        changes = {f"multipliers_{name}": found.data[f"multipliers_{name}"] * s for name, s in scales.items()}
+        assert bl.check_bound(altered(found, **changes), X0, y) == pytest.approx(share * found.bound)
+
+
 def test_a_thorough_proof_confines_the_weights_and_proves_more():
     (X0, y), X = classification(60, 1), cp.Variable((60, 1))
     model = bl.LogisticRegression(X, y)

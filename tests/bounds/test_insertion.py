@@ -121,3 +121,28 @@ def test_rows_in_small_balls_get_the_tighter_bound_on_edits_of_their_centres():
     result = problem.solve(restarts=0)
     assert result.certificate.name == "free model"
     assert bl.check_bound(result.certificate, X0, Y) == pytest.approx(result.bound)
+
+
+class Counts(bl.losses.Loss):
+    """The Poisson deviance with no cvxpy form, so that its labels are not in the expression's tree."""
+
+    facts = bl.losses.Facts(is_nonnegative=True)
+
+    def value(self, f, y):
+        return np.exp(f) - y * f - y + y * np.log(y)
+
+    def derivative(self, f, y):
+        return np.exp(f) - y
+
+    def curvature(self, f, y):
+        return np.exp(f)
+
+
+def test_a_loss_on_other_responses_is_not_taken_for_the_training_loss():
+    counts = np.random.default_rng(0).poisson(20, len(X0)) + 1.0
+    Z, model = inserted(bl.Learner, np.array([20.0]), (X0, counts), loss=Counts(), penalty=bl.penalties.L2())
+    for y in counts, 5 * counts:
+        problem = bl.Problem(cp.Maximize(model.loss(X0, y)), [model, cp.abs(Z) <= 1])
+        attack = problem.evaluate({Z: np.ones((1, 2))})
+        found = best_certificate(problem.normal_form(), attack)
+        assert -found.bound >= attack.value if y is counts else found is None

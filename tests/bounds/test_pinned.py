@@ -94,7 +94,9 @@ def test_a_target_is_refuted_just_past_the_longest_reachable(loss, pins):
     result = problem.solve()
     assert (result.status, result.value, X.value) == ("infeasible", np.inf, None)
     assert bl.check_bound(result.certificate, X0, y) == np.inf
-    assert bl.check_bound(altered(result.certificate, coef=result.certificate.coef / 2), X0, y) == -np.inf
+    reachable = altered(result.certificate, coef=result.certificate.coef / 2)
+    assert bl.check_bound(reachable, X0, y) == -np.inf
+    assert bl.check_bound(altered(reachable, multipliers=np.array([5e-324, 0])), X0, y) == -np.inf
 
 
 def test_fixed_rows_can_put_a_target_out_of_reach(loss):

@@ -29,6 +29,8 @@ from bilevel.bounds.table import EditTable
 
 #: Just above the greatest α p / c of a row: 1 for the hinge, and Lambert's W(1/e) for the logistic loss.
 _MOST_SUPPORT = {"hinge": 1.000001, "logistic": 0.278465}
+#: Squares of multipliers are divided by λ. With a smaller one, what they lose to underflow could matter.
+_LEAST_PRICE = 1e-100
 
 
 class Multipliers(NamedTuple):
@@ -165,7 +167,8 @@ class Lagrangian:
         mu[self.goals.is_risk] /= mu[self.goals.is_risk].sum()
         v[-1] *= self.table.has_intercept
         multipliers = multipliers._replace(mu=mu, v=v)
-        if not (multipliers.tau > 0 and self.effort_weight(multipliers) > 0 and self.goals.is_risk.any()):
+        is_priced = _LEAST_PRICE < self.effort_weight(multipliers) < np.inf
+        if not (multipliers.tau > 0 and is_priced and self.goals.is_risk.any()):
             return -np.inf
         rows = PARABOLAS[self.table.loss](self.table, multipliers.tau, *multipliers.rows)
         if not np.isfinite(rows.pi @ rows.pi):

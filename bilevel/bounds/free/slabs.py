@@ -29,6 +29,7 @@ class Slabs(NamedTuple):
     @classmethod
     def around_any_fit(cls, table: EditTable, goals: Quadratics, axes: Array) -> "Slabs":
         """Return the box along these axes, shape (k, d), that holds the ball of `Lagrangian.most_support`."""
+        axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)  # Or a short one's square could underflow.
         normals = np.pad(np.vstack([axes, -axes]), ((0, 0), (0, 1)))
         radius = 1.001 * np.sqrt(Lagrangian(table, goals).most_support) * np.linalg.norm(normals, axis=1)
         return cls(table, goals, normals, -radius - normals @ goals.origin)

@@ -88,8 +88,9 @@ def read_regions(
 
 def factor_of_training_loss(form: Form, learner: Learner, X: Array, y: Array, weights: Array) -> float:
     """Return a > 0 with risk ≥ -a L, if the risk is a negative multiple of the clean rows' loss; else 0."""
-    own = split_terms(learner.row_loss.mean(X, y, learner.coef, learner.intercept))[0]
-    if len(form.risk_terms) != 1 or len(own) != 1 or form.risk_terms[0].weight >= 0 or weights.min() <= 0:
+    own, constant = split_terms(learner.row_loss.mean(X, y, learner.coef, learner.intercept))
+    is_one_term = len(form.risk_terms) == len(own) == 1 and not constant
+    if not is_one_term or form.risk_terms[0].weight >= 0 or weights.min() <= 0:
         return 0.0
     (weight, theirs), (own_weight, ours) = form.risk_terms[0], own[0]
 
@@ -101,9 +102,11 @@ def factor_of_training_loss(form: Form, learner: Learner, X: Array, y: Array, we
 
     if not all(map(is_same, walk(theirs), walk(ours))):
         return 0.0
-    # Equal trees can still differ in an atom's setting, such as Huber's threshold; their values then do.
-    steps = 10 * (1 + np.abs(y).max()) / np.maximum(np.append(np.abs(X).max(axis=0), 1.0), 1e-300)
-    far = unflatten(steps * np.cos(np.arange(len(steps))), form.model_variables)
+    # Equal trees can still differ in an atom's setting, such as Huber's threshold; their values then do:
+    # far out, or else at small scores, where no exponential swamps the labels.
+    sizes = np.maximum(np.append(np.abs(X).max(axis=0), 1.0), 1e-300)
+    step = np.cos(np.arange(len(sizes))) / sizes
+    models = (unflatten(length * step, form.model_variables) for length in (0.1, 10 * (1 + np.abs(y).max())))
     with np.errstate(over="ignore"):
-        is_equal = np.array_equal(value_at(theirs, far), value_at(ours, far))
+        is_equal = all(np.array_equal(value_at(theirs, each), value_at(ours, each)) for each in models)
     return -weight / (own_weight * len(y) * weights.min()) if is_equal else 0.0

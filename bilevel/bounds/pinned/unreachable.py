@@ -9,6 +9,9 @@ from bilevel.bounds.edits import CLEARANCE
 from bilevel.bounds.pinned.dual import LOSSES
 from bilevel.bounds.table import EditTable, reciprocal
 
+#: A shorter (γ, β) proves nothing, since the rows' terms could underflow.
+_SHORTEST = 1e-100
+
 
 class Support:
     """Any fit has γ|w|² - β·(w_F, 0) = Σ α (γp - β·(z_F, y)), for all γ and β, where F are the fixed columns.
@@ -34,6 +37,8 @@ class Support:
 
     def excess(self, ray: Array) -> float:
         """Return the left side less the most that the rows give and the clearance. Above 0, no fit exists."""
+        if np.abs(ray).max() < _SHORTEST:
+            return -np.inf
         gamma, offset = ray[0], self.moving @ ray[1:]
         if not gamma >= 0:
             return -np.inf
