@@ -28,7 +28,7 @@ def check(certificate: Certificate, X: Any, y: Any) -> float:
     problem, X = RowProblem(**certificate.data), as_array(X, "X", 2)
     if not problem.is_well_formed:
         raise InputError("The arrays in this certificate do not fit together. Use one that a solve returned.")
-    classes = find_classes(y) if problem.loss == "logistic" else None
+    classes = find_classes(y) if problem.loss == "logistic" and not problem.has_soft_labels else None
     if classes is not None and len(classes) != 2:
         raise DataError(
             f"y has {len(classes)} classes, and the certificate is for two. Pass the clean labels."

@@ -26,6 +26,7 @@ class RowProblem:
         depth: The largest k that is examined.
         pairs: The most inner products in a pass over the pairs of units.
         point: For the logistic loss, the θ about which it is expanded. The clean fit gives the best bound.
+        has_soft_labels: Whether that loss's clean labels are numbers in [-1, 1], and not two classes.
         effect_codes, effect_columns, effect_widths: Fixed effects; see `effects`.
         multiples: If given, each goal gains `multiples[k]` times the standard error of its c·θ.
         clusters: The clusters of that error's sandwich; None for the classical error.
@@ -46,6 +47,7 @@ class RowProblem:
     intercept: bool = False
     ridge: float = 0.0
     point: Array | None = None
+    has_soft_labels: bool = False
     effect_codes: Array = field(default_factory=lambda: np.zeros((0, 0), dtype=int))
     effect_columns: Array = field(default_factory=lambda: np.zeros((0, 0)))
     effect_widths: Array = field(default_factory=lambda: np.zeros(0, dtype=int))

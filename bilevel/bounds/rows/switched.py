@@ -46,6 +46,7 @@ def row_problem(
         intercept=learner.fit_intercept,
         ridge=learner.ridge,
         point=theta[is_fitted],
+        has_soft_labels=learner.classes is not None and bool(np.any(np.abs(rows.base.data.y) != 1)),
     )
 
 

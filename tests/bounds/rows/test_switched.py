@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bilevel as bl
+from bilevel.bounds import best_certificate
 from tests.methods.discrete import oracles
 
 ROWS, UNITS = 300, 6
@@ -53,6 +54,14 @@ def test_the_bound_holds_is_close_and_rechecks(case):
     assert "leverages" in result.certificate.proof
     labels = np.where(y > 0, "yes", "no") if case[0] == "logistic" else y
     assert bl.check_bound(result.certificate, X, labels) == pytest.approx(result.bound, rel=1e-9)
+
+
+def test_soft_labels_are_rechecked_as_they_are():
+    (X, y), flip = oracles.table("logistic", ROWS, 2, 0), cp.Variable(ROWS, boolean=True)
+    model = bl.LogisticRegression(X, cp.multiply(0.6 * y, 1 - 2 * flip))
+    problem = bl.Problem(cp.Minimize(model.coef[0]), [model, cp.sum(flip) <= 2])
+    found = best_certificate(problem.normal_form(), None)
+    assert bl.check_bound(found, X, 0.6 * y) == pytest.approx(found.bound)
 
 
 @pytest.mark.parametrize("case", [("ols", "drop", 3), ("logistic", "drop", 3)], ids=str)
