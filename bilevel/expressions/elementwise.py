@@ -19,23 +19,23 @@ class NumericFunction(Elementwise):
 
     def __init__(
         self,
-        label: str,
+        symbol: str,
         function: Callable[..., Array],
         partials: Sequence[Callable[..., Array]],
         *args: Any,
         is_nonnegative: bool = False,
     ) -> None:
-        self.label, self._function, self._partials = label, function, partials
+        self.symbol, self._function, self._partials = symbol, function, partials
         self._is_nonnegative = is_nonnegative
         super().__init__(*args)
 
     def name(self) -> str:
-        return f"{self.label}({', '.join(arg.name() for arg in self.args)})"
+        return f"{self.symbol}({', '.join(arg.name() for arg in self.args)})"
 
     def copy(self, args: Any = None, id_objects: Any = None) -> "NumericFunction":
         args = self.args if args is None else args
         return NumericFunction(
-            self.label, self._function, self._partials, *args, is_nonnegative=self._is_nonnegative
+            self.symbol, self._function, self._partials, *args, is_nonnegative=self._is_nonnegative
         )
 
     def numeric(self, values: list[Array]) -> Array:

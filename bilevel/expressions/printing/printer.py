@@ -137,7 +137,7 @@ class Printer:
             parts.append(Piece(f"axis={node.axis}", rf"\mathrm{{axis}}={node.axis}"))
         name = type(node).__name__.removesuffix("Approx")
         name = f"norm{float(node.p):g}" if isinstance(node, cp.Pnorm) else _NAMES.get(name, name.lower())
-        return quotient(call(node.label if isinstance(node, NumericFunction) else name, parts), divisor)
+        return quotient(call(node.symbol if isinstance(node, NumericFunction) else name, parts), divisor)
 
     def _entrywise_product(self, node: Any) -> Piece:
         if isinstance(node, DivExpression):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bilevel as bl
-from bilevel.expressions.printing import Printer
+from bilevel.expressions.elementwise import NumericFunction
+from bilevel.expressions.printing import Printer, text_of
 from tests.followers.argmin import zoo
 
 
@@ -105,3 +106,8 @@ def test_printed_arithmetic_has_the_value_of_the_expression():
         code = re.sub(r"(?<=[\w)]) (?=[\w(])", " * ", text)
         if np.isfinite(value) and "/ 0" not in text:
             assert eval(code, {"x": x.value, "y": y.value}) == pytest.approx(value, rel=1e-5, abs=1e-9), text
+
+
+def test_a_numeric_function_prints_by_its_name():
+    x = cp.Variable(name="x")
+    assert text_of(NumericFunction("probit", np.exp, [np.exp], x).copy()) == "probit(x)"
