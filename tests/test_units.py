@@ -145,3 +145,13 @@ def test_a_light_entry_is_not_taken_for_zero_beside_a_heavy_one(risk):
     problem = bl.Problem(cp.Minimize(risk(y - [0, 1], np.array([1e6, 1e-6]))), [follower])
     assert problem.solve("scp", start={x: [0, -1]}, time_limit=0).status == "feasible"
     assert problem.solve("scp", start={x: [0, 1]}, time_limit=0).status == "optimal"
+
+
+@pytest.mark.parametrize("constant", [0.0, 1e9])
+def test_a_constant_in_the_objective_does_not_end_the_search_early(constant):
+    x, y = cp.Variable(bounds=[-2, 2]), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x) ** 2), variables=y)
+    grid = np.linspace(-2, 2, 4001)
+    least = np.min((grid**2 - 1) ** 2 + 0.1 * (grid - 2) ** 2)
+    result = bl.Problem(cp.Minimize((y**2 - 1) ** 2 + 0.1 * (x - 2) ** 2 + constant), [follower]).solve()
+    assert (result.status, result.value - constant) == ("optimal", pytest.approx(least, abs=2e-4))

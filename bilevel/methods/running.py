@@ -5,12 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bilevel.methods import METHODS
 from bilevel.methods.base import Method, Proposal, Run
 from bilevel.methods.checking import checked_result
 from bilevel.methods.choice import read_options
 from bilevel.modelling.form import Form
 from bilevel.modelling.preflight import false_statement, scaled_to_shortfall, unchanged
 from bilevel.result import Result, Status
+
+#: A constant is most of the value if the rest is under this share.
+_VARYING_SHARE = 1e-2
+#: A gap cannot be closed further than this, for rounding.
+_LEAST_GAP = 1e-13
 
 
 def run_methods(
@@ -20,6 +26,26 @@ def run_methods(
 
     `began` is when the solve began, on the clock of `time.perf_counter`.
     """
+    first = _first_result(form, methods, settings, options, began)
+    if first.status != Status.OPTIMAL or first.interrupted or not (first.value and first.gap):
+        return first
+    # A gap that is small only beside a constant, which is most of the value, says little. Solve more finely.
+    value = form.sense * first.value
+    share = abs(1 - form.constant / value)
+    if share > _VARYING_SHARE or first.gap <= (finer := max(share * settings.gap_tolerance, _LEAST_GAP)):
+        return first
+    second = _first_result(
+        form, [METHODS[first.method]], replace(settings, gap_tolerance=finer), options, began
+    )
+    is_better = second.value is not None and form.sense * second.value < value - finer * abs(value)
+    if is_better or second.status == Status.OPTIMAL:
+        return second
+    return replace(first, interrupted=second.interrupted)
+
+
+def _first_result(
+    form: Form, methods: Iterable[Method], settings: Run, options: Mapping[str, Any], began: float
+) -> Result:
     settled, earlier = None, None
     for method in methods:
         own_options, build_time = read_options(method, options), time.perf_counter() - began
