@@ -121,3 +121,19 @@ def test_an_indicator_is_refused_by_name():
     y = cp.Variable()
     with pytest.raises(bl.ModelError, match="indicator"):
         bl.Argmin(cp.Minimize(y**2 + cp.transforms.indicator([y >= 1])), variables=y)
+
+
+@pytest.mark.parametrize("loss", [lambda m: cp.pos(1 - m), lambda m: cp.logistic(-m)])
+def test_labels_may_be_folded_into_the_data(loss):
+    Z0 = np.random.default_rng(0).normal(size=(10, 2)) + 1
+    Z, w = cp.Variable(Z0.shape), cp.Variable(2)
+    follower = bl.Argmin(cp.Minimize(cp.sum(loss(Z @ w)) + cp.sum_squares(w)), variables=w)
+    result = bl.Problem(cp.Minimize(cp.sum_squares(Z - Z0)), [follower, w[0] <= 0]).solve("scp")
+    cp.Problem(cp.Minimize(cp.sum(loss(Z.value @ w)) + cp.sum_squares(w))).solve("CLARABEL")
+    assert w.value[0] == pytest.approx(0, abs=1e-4) and "is read as" in result.notes[-1]
+
+
+def test_one_class_with_an_intercept_is_solved_as_written():
+    X, w, b = cp.Variable((3, 2)), cp.Variable(2), cp.Variable()
+    follower = bl.Argmin(cp.Minimize(cp.sum(cp.pos(1 - X @ w - b)) + cp.sum_squares(w)), variables=[w, b])
+    assert follower.solve({X: np.eye(3, 2)}).value == pytest.approx(0, abs=1e-8)

@@ -121,9 +121,14 @@ def _learner(terms: list[LossTerm | PenaltyTerm], size: int, name: str) -> tuple
     require(X.shape[0] > 1)
     l1, l2 = strengths[:, columns[0]] / level
     setting = {} if not (l1 or l2) else _setting(loss_factor, strength)
+    y = _joined(cp.hstack, [fit.y for fit in fits])
+    if fits[0].loss.is_classification and not y.variables() and np.ptp(y.value) == 0:
+        # The labels are folded into the data, as in 1 - Z @ w. An intercept would have no best value.
+        require(intercept is None)
+        setting["classes"] = (-1.0, 1.0)
     learner = Learner(
         X,
-        _joined(cp.hstack, [fit.y for fit in fits]),
+        y,
         loss=fits[0].loss,
         penalty=L1L2(l1, 2 * l2) if l1 or l2 else None,
         fit_intercept=intercept is not None,
