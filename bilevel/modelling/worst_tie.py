@@ -1,7 +1,7 @@
 """What becomes of a checked point if a follower takes the worst of its tied responses, and how to avoid that.
 
-The worst response maximises a convex function over the ties. For an affine goal or objective that is one
-linear program. For any other it is a local search, from tangent to tangent.
+The worst response maximises a goal's excess or the objective over the ties. For an affine or concave one that
+is one convex program. For any other it is a local search, from tangent to tangent.
 """
 
 from collections.abc import Iterator, Mapping
@@ -151,6 +151,10 @@ def _entries_that_move(ties: Ties, expression: cp.Expression, tolerance: float, 
 def _highest(ties: Ties, scalar: cp.Expression, scales: Point) -> tuple[Point, float]:
     """Return the tie at which `scalar` was found highest, and its value there."""
     best, height = dict(ties.point), value_at(scalar, ties.point).item()
+    if scalar.is_concave() and not scalar.is_affine():
+        status, point = ties.minimise(-scalar)
+        if status == Verdict.SOLVED:
+            return point, value_at(scalar, point).item()
     for slopes in _first_slopes(ties, scalar, scales):
         for _ in range(1 if scalar.is_affine() else _TANGENTS):
             tangent = sum(cp.sum(cp.multiply(slope, v)) for v, slope in slopes.items())

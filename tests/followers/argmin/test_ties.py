@@ -15,7 +15,10 @@ def split(x):
     return y, bl.Argmin(cp.Minimize(cp.sum(y)), [cp.sum(y) >= x], variables=y)
 
 
-@pytest.mark.parametrize(("risk", "best", "worst"), [(lambda y: -y[0], -2, 0), (cp.sum_squares, 2, 4)])
+@pytest.mark.parametrize(
+    ("risk", "best", "worst"),
+    [(lambda y: -y[0], -2, 0), (cp.sum_squares, 2, 4), (lambda y: -cp.sum_squares(y), -4, -2)],
+)
 def test_the_optimistic_value_stays_and_the_worst_is_printed(risk, best, worst):
     x = cp.Variable(bounds=[2, 2])
     y, follower = split(x)
