@@ -138,7 +138,7 @@ def _solutions(
             if np.all(np.abs(residual) <= tolerance * terms):
                 yield v
                 break
-            size, terms = sizes(v), np.where(terms > 0, terms, 1.0)
+            size, terms = sizes(v), np.where(terms > np.finfo(float).tiny, terms, 1.0)
             relative = sp.diags_array(1 / terms) @ equations @ sp.diags_array(size)
             v = in_cones(v + size * _least_norm(relative, residual / terms))
             v[sizes(v) < _COLLAPSE * size] = 0.0

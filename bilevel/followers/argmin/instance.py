@@ -16,6 +16,8 @@ from bilevel.solvers.scaling import scaling_for
 
 #: A slack under this share of its terms is taken for an active constraint's when units are chosen.
 _ACTIVE = 1e-6
+#: A cost or constant under this share of its terms is what rounding leaves where they cancel.
+_ROUNDING = 1e-15
 
 
 class Units(NamedTuple):
@@ -110,6 +112,7 @@ class Instance:
     def _quadratic(self) -> "_Quadratic":
         trace = self.trace(*self.origin)
         constants, sizes = self._stacked(trace.value), self._stacked(trace.term_size)
+        constants = np.where(np.abs(constants) < _ROUNDING * sizes, 0.0, constants)
         return self._in_units(_Quadratic(constants, sizes, *self._raw_matrices(*self.origin)))
 
     def _in_units(self, raw: "_Quadratic") -> "_Quadratic":

@@ -143,10 +143,8 @@ class Incumbent(BestPoint):
     def _consider(self, piece: Program, accurate: Array | None, rough: Array) -> None:
         if accurate is not None and piece.value(accurate) >= self.value:
             return
-        for z in () if accurate is None else (accurate, _without_last_bits(accurate)):
-            if self.check(piece.point(z)) < np.inf:
-                return
-        self.check(piece.point(rough))
+        if accurate is None or not self.check(piece.point(accurate)) < np.inf:
+            self.check(piece.point(rough))
 
     def _accepts_ray(self, piece: Program, base: Array, ray: Array) -> bool:
         """A refit must agree at the base, and also along the ray where KKT points may not count."""
@@ -156,9 +154,3 @@ class Incumbent(BestPoint):
             self.check(piece.point(base - ray * fall / piece.value(ray))) < here - fall + size / 2
             for fall in ((0.0, size, 100 * size) if piece.nonconvex or self.has_learner else (0.0,))
         )
-
-
-def _without_last_bits(z: Array) -> Array:
-    """A follower may be bounded only where x₁ = x₂ exactly: `test_auto_agrees_with_enumeration[plain-0]`."""
-    mantissa, exponent = np.frexp(z)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(mantissa, 40)), exponent - 40))

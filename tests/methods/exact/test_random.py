@@ -65,8 +65,6 @@ def test_the_answer_is_the_same_in_any_units(kind, seed):
     instance, weight = rescaled(random_instance(seed, kind), seed, 6), 1e-10 if seed % 2 else 1e10
     instance.leader |= {key: weight * instance.leader[key] for key in ("Q", "c")}
     result = build(instance).solve("global")
-    if (kind, seed, result.status) == ("plain", 0, "local"):
-        pytest.xfail("the follower is bounded only where two terms cancel, and the refit sees their rounding")
     assert result.status == status_of(optimum(kind, seed))
     assert result.value / weight == pytest.approx(optimum(kind, seed), rel=1e-6, abs=1e-6)
 
