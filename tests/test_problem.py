@@ -84,7 +84,7 @@ def test_a_methods_false_claims_do_not_survive_the_check(attack, monkeypatch):
     X, model, problem = attack
     liar = dataclasses.replace(METHODS["scp"], solve=lambda *_: Proposal(bl.Status.LOCAL, {X: X0}, bound=1e6))
     monkeypatch.setitem(METHODS, "scp", liar)
-    result = problem.solve("scp")
+    result = problem.solve("scp", prove=False)
     assert (result.status, result.bound) == ("local", None)
     assert bl.Problem(problem.objective, [model, model.coef[0] <= 0]).solve("scp").status == "not_found"
 
