@@ -123,7 +123,7 @@ def audit(
     search, attack, confirmed = _best(
         [AuditSearch(audited, one, budget, effort, run) for one in goals], attacker, notes
     )
-    if run.expired and attack.bound.count:
+    if run.expired and attack.bound.least:
         notes.append("The search was cut short, by the time limit or Ctrl-C. A longer one may do better.")
     call = {name: value for name, value in arguments.items() if name not in ("X", "formula")}
     return Finding(search, attacker, attack, confirmed, notes, question.alpha, (written, call))

@@ -110,12 +110,12 @@ Refit = Callable[[Array, Any], PoolFit]
 class CountBound(NamedTuple):
     """The fewest changes that could reach a goal, and what that rests on."""
 
-    count: int = 1
+    least: int = 1
     proof: str = "the goal does not hold on the table as it is"
 
     def raised(self, other: "CountBound") -> "CountBound":
         """Return the higher of the two."""
-        return other if other.count > self.count else self
+        return other if other.least > self.least else self
 
 
 class AuditedModel(ABC):

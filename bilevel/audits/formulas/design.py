@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
+from math import prod
 from typing import Any, NamedTuple
 
 import formulaic
@@ -142,14 +143,14 @@ def require_small_design(formula: RegressionFormula, table: pd.DataFrame) -> Non
     """Refuse a design that is past the limit, before it is built."""
     levels = {name: table[name].nunique() for name in formula.features if formula.is_coded(table[name])}
 
-    def width(factor: Any) -> float:
+    def width(factor: Any) -> int:
         if factor.eval_method.value != "python":
             return levels.get(factor.expr, 1) if table.get(factor.expr, pd.Series()).dtype.kind == "O" else 1
         uses = FactorCode(factor.expr, table, formula.context).uses
-        return np.prod([float(levels.get(name, 1)) for name, role in uses if role == "category"])
+        return prod(levels.get(name, 1) for name, role in uses if role == "category")
 
     terms = formulaic.Formula(" + ".join(filter(None, [formula.right, formula.instruments])))
-    require_size(len(table), int(sum(np.prod([float(width(f)) for f in term.factors]) for term in terms)))
+    require_size(len(table), sum(prod(map(width, term.factors)) for term in terms))
 
 
 def read_contrast(names: list[str], term: Any) -> dict[str, float]:

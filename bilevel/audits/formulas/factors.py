@@ -93,7 +93,7 @@ class FactorCode:
 
     def _call(self, node: ast.Call, role: str) -> None:
         name = node.func.id if isinstance(node.func, ast.Name) else None
-        if name in self._context:
+        if name is not None and name in self._context:
             self.is_rowwise &= isinstance(self._context[name], np.ufunc)
         elif name == "Q":
             if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.Constant):

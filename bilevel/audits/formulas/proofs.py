@@ -60,7 +60,7 @@ def by_dropping(
             sign = np.sign(instruments.fit(y)[0] @ excluded)
             bounds.append(fewest(sample.Z, y, sign * np.array(excluded, dtype=float), 0.0))
         return CountBound().raised(
-            CountBound(min(bounds).count, f"in the reduced form or the first stage, {min(bounds).proof}")
+            CountBound(min(bounds).least, f"in the reduced form or the first stage, {min(bounds).proof}")
         )
     if model != "linear" and (model != "logit" or sample.effects):
         return CountBound()

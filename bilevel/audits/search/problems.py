@@ -78,7 +78,7 @@ class AuditSearch:
         subsets = self._subsets(moves)
         if (
             self._unproved(attack)
-            and comb(moves.size, min(attack.bound.count, moves.size // 2, 40)) <= subsets
+            and comb(moves.size, min(attack.bound.least, moves.size // 2, 40)) <= subsets
         ):
             chosen, result = self.solve(moves, start=attack.chosen, max_refits=0, max_subsets=subsets)
             attack = self._bounded(moves, attack.chosen if chosen is None else chosen, result).with_bound(
@@ -106,7 +106,7 @@ class AuditSearch:
     def _unproved(self, attack: ChosenMoves) -> int:
         """Return the most moves that are not known to suffice, or 0 if it is known not to or time is up."""
         most = self.budget if attack.chosen is None else len(attack.chosen) - 1
-        return most if most >= attack.bound.count and not self.run.expired else 0
+        return most if most >= attack.bound.least and not self.run.expired else 0
 
     def if_reached(self, attack: ChosenMoves) -> ChosenMoves:
         """Return the attack, without its moves unless they reach the goal."""

@@ -122,7 +122,7 @@ class AuditThreat:
         if all(dependence.values is not None for dependence in self.dependences):
             most, replace = min(search.budget, _DEEPEST), self.name != "insert"
             bound = self.model.fewest_written(search.goal, self.ranges, most, replace=replace)
-        if bound.count > search.budget:
+        if bound.least > search.budget:
             return ChosenMoves(CandidateMoves.dropping(self.model), None, bound)
         return self._write(search, values).with_bound(bound)
 

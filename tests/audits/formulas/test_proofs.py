@@ -32,7 +32,7 @@ def test_no_bound_exceeds_a_pair_of_units_that_reaches_its_goal(formula, term, o
     for name, sign in ("sign", 0), ("significance", -1), ("opposite", 1):
         # The cut lies just where the best pair reaches it.
         goal = AuditGoal(name, 1.0, (values + sign * widths).min() + 1e-8, 1.0, 1e-9)
-        bounds.append(model.fewest_drops(goal, units, 5, lambda: False).count)
+        bounds.append(model.fewest_drops(goal, units, 5, lambda: False).least)
     assert max(bounds) == 2
 
 
@@ -66,7 +66,7 @@ def test_extreme_rows_lie_inside(formula, is_edit):
 )
 def test_no_bound_is_claimed_where_a_row_depends_on_the_others(term):
     model, far = formula_model(trial(), f"y ~ t + {term}", "t"), AuditGoal("sign", 1.0, -100.0, 1.0, 1e-6)
-    assert model.fewest_drops(far, np.arange(80), 3, lambda: False).count == 1
+    assert model.fewest_drops(far, np.arange(80), 3, lambda: False).least == 1
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_no_bound_is_claimed_where_a_row_depends_on_the_others(term):
 def test_no_bound_is_claimed_where_the_corners_are_not_the_extremes(formula, count):
     model = formula_model(trial().assign(twin=lambda table: 2 * table.x), formula, "t")
     assert (
-        model.fewest_written(AuditGoal("sign", 1.0, -100.0, 1.0, 1e-6), {}, 3, replace=False).count == count
+        model.fewest_written(AuditGoal("sign", 1.0, -100.0, 1.0, 1e-6), {}, 3, replace=False).least == count
     )
 
 
