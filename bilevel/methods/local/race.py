@@ -9,8 +9,8 @@ from bilevel.errors import ModelError, SolverError
 from bilevel.methods.local.starts import Starts
 from bilevel.methods.local.steps.iterate import Iterate
 
-#: The steps that a further start gets in the race, and those of the given start. With fewer of the latter,
-#: starts that only climb faster displace it, and the benchmark's rows against an SVM do less harm.
+#: A start's steps in the race, and those of the given and the most informed one. With fewer of the latter,
+#: starts that only climb faster displace them, and the benchmark's rows in a ball do less harm.
 _STEPS, _FIRST_STEPS = 12, 60
 #: The default number of further starts, with cheap fits and with dear ones.
 _RESTARTS, _FEW_RESTARTS = 12, 1
@@ -60,11 +60,11 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
         enter(first, _FIRST_STEPS)
     further = starts.further(first, lambda: ranking[0][1].iterate if ranking else first)
     try:
-        for start in islice(further, 0 if run.expired else restarts):
+        for number, start in enumerate(islice(further, 0 if run.expired else restarts)):
             # A start may lie where some atom has no derivative, as the entropy has none at 0.
             with suppress(ModelError, SolverError):
                 if start is not None:
-                    enter(start, _STEPS)
+                    enter(start, _STEPS if number else _FIRST_STEPS)
             if run.expired:
                 break
     finally:
