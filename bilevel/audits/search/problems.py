@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import comb
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -136,7 +136,7 @@ class AuditSearch:
         moves: CandidateMoves,
         damage_within: int | None = None,
         start: Array | None = None,
-        **rations: int,
+        **rations: Any,
     ) -> tuple[Array | None, Result]:
         """Find the fewest moves that reach the goal, or the `damage_within` moves that go furthest.
 
