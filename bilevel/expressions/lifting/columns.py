@@ -16,6 +16,8 @@ from bilevel.errors import TooLargeError
 Rows: TypeAlias = sp.csr_array
 
 MAX_COLUMNS = 2**15
+#: A sum that is this small beside its terms is only their rounding, as is that of a centred column.
+_ROUNDING = 1e-15
 
 
 class Function(NamedTuple):
@@ -71,10 +73,17 @@ def times(weights: Array, rows: Rows) -> Rows:
     return Rows(sp.diags_array(np.ravel(weights)) @ rows)
 
 
+def combinations(weights: Rows, rows: Rows) -> Rows:
+    """Return `weights @ rows`, with exact zeros where the terms cancel, as checked bounds need."""
+    product = weights @ rows
+    return Rows(product * (abs(product) > _ROUNDING * (abs(weights) @ abs(rows))))
+
+
 def sums(rows: Rows, groups: Array) -> Rows:
     """Return, for each line of the index array `groups`, the sum of those rows."""
     starts = np.arange(0, groups.size + 1, groups.shape[1])
-    return Rows((np.ones(groups.size), groups.ravel(), starts), shape=(len(groups), rows.shape[0])) @ rows
+    members = Rows((np.ones(groups.size), groups.flatten(), starts), shape=(len(groups), rows.shape[0]))
+    return combinations(members, rows)
 
 
 def semidefinite_factors(matrix: Array) -> tuple[Array, Array] | None:

@@ -23,6 +23,7 @@ from bilevel.expressions.lifting.columns import (
     Columns,
     Function,
     Rows,
+    combinations,
     constants,
     stack,
     sums,
@@ -196,10 +197,10 @@ def _matmul(z: Lifter, node: Any, side: int) -> Rows:
     m, n = left.size // inner, right.size // inner
     if not left.variables():
         matrix = sp.csr_array(value_at(left, {}).reshape(m, inner))
-        return Rows(sp.kron(matrix, sp.eye_array(n), "csr") @ z.argument(node, 1, side))
+        return combinations(Rows(sp.kron(matrix, sp.eye_array(n))), z.argument(node, 1, side))
     if not right.variables():
         matrix = sp.csr_array(value_at(right, {}).reshape(inner, n).T)
-        return Rows(sp.kron(sp.eye_array(m), matrix, "csr") @ z.argument(node, 0, side))
+        return combinations(Rows(sp.kron(sp.eye_array(m), matrix)), z.argument(node, 0, side))
     i, j, k = np.indices((m, n, inner)).reshape(3, -1)
     return sums(z.product(z.rows(left)[i * inner + k], z.rows(right)[k * n + j]), _indices((m * n, inner)))
 

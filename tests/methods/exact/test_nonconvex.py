@@ -172,6 +172,16 @@ def test_rounding_errors_in_centred_columns_do_not_choose_the_units():
     assert (result.status, result.value) == ("optimal", pytest.approx(weights @ RESPONSES - abs(weights[2])))
 
 
+def test_rounding_errors_in_centred_columns_do_not_leave_a_gap():
+    rng, change = np.random.default_rng(1), cp.Variable(bounds=[-1, 1])
+    X = rng.normal(size=(7, 2)) * [1, 2] + [0, 1]
+    lasso = bl.Lasso(X - X.mean(axis=0), X @ [1, -0.2] + rng.normal(size=7) + change * np.eye(7)[2], 0.1)
+    problem = bl.Problem(cp.Minimize(lasso.decision_function([1, 0.3])), [lasso])
+    best = min(problem.evaluate({change: np.array(t)}).value for t in np.linspace(-1, 1, 9))
+    result = problem.solve("global")
+    assert (result.status, result.value) == ("optimal", pytest.approx(best))
+
+
 def test_a_toll_with_no_way_round_is_unbounded():
     toll, flow = cp.Variable(nonneg=True), cp.Variable()
     drivers = bl.Argmin(cp.Minimize((1 + toll) * flow), [flow >= 2], variables=[flow])
