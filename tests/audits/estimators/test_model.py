@@ -31,7 +31,7 @@ from tests.audits.samples import fewest, trial
 def cancer():
     data = load_breast_cancer(as_frame=True)
     y = pd.Series(data.target_names[data.target], name="diagnosis")
-    return data.data.iloc[::6, :8], y[::6], data.data.iloc[1::6, :8], y[1::6]
+    return data.data[::4], y[::4], data.data[1::4], y[1::4]
 
 
 @pytest.mark.parametrize("threat", ["drop", "flip", "edit", "insert"])
