@@ -76,6 +76,6 @@ def check_bound(certificate: Certificate, X: Any, y: Any) -> float:
         bound = check(certificate, X, y)
     except InputError:
         raise
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"The certificate is damaged: {error!r}. Solve the problem again.") from error
     return certificate.sense * (-np.inf if np.isnan(bound) else bound)

@@ -38,10 +38,14 @@ def verdict(case, seed, restarts=0, seconds_of_global=0):
         exact = problem.solve("global", time_limit=seconds_of_global, prove=False)
         values += [form.sense * exact.value] if exact.solution else []
     bounds = [certificate.bound]
+    if restarts and (blind := best_certificate(form, found[0])):
+        # A proof stops at the value of the attack that it is shown, so it is shown a poor one too.
+        bounds.append(blind.bound)
     if any(name.startswith("multipliers") for name in certificate.data):
         copies = [certificate, *cases.tampered(certificate, rng, 5)]
-        bounds += [form.sense * bl.check_bound(each, case.X0, case.y) for each in copies]
-        assert np.isclose(bounds[0], bounds[1], rtol=1e-9), case.label
+        checked = [form.sense * bl.check_bound(each, case.X0, case.y) for each in copies]
+        assert np.isclose(certificate.bound, checked[0], rtol=1e-9), case.label
+        bounds += checked
     # An attack may miss its goals by the feasibility tolerance, which is worth about this much.
     slack = (1e-4 if form.goals else 1e-8) * abs(min(values))
     if not max(bounds) <= min(values) + slack:

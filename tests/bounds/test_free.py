@@ -106,8 +106,9 @@ def test_a_goal_beyond_the_budget_is_infeasible(learner):
     assert result.status == "infeasible"
     assert bl.check_bound(result.certificate, X0, y) == np.inf
     assert bl.check_bound(altered(result.certificate, budget=100.0), X0, y) < np.inf
-    with pytest.raises(bl.InputError, match="damaged"):
-        bl.check_bound(altered(result.certificate, multipliers_rows=np.zeros((1, 2, 7))), X0, y)
+    for damage in {"multipliers_rows": np.zeros((1, 2, 7))}, {"loss": "squared", "C": 0.0}:
+        with pytest.raises(bl.InputError, match="damaged"):
+            bl.check_bound(altered(result.certificate, **damage), X0, y)
 
 
 def test_multipliers_whose_squares_underflow_prove_no_more():

@@ -106,7 +106,7 @@ def prove(form: Form, request: Request) -> Certificate | None:
         data[f"multipliers_region{place}"] = witness
     name = BOUND.name if data["loss"] else "inserted rows, for a loss that cannot be saved"
     proof = "a model that no inserted rows can hurt by more"
-    return Certificate(name, proof, effort - factor * most, form.sense, data)
+    return Certificate(name, proof, float(effort - factor * most), form.sense, data)
 
 
 def check(certificate: Certificate, X: Any, y: Any) -> float:
