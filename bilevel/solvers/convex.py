@@ -149,7 +149,8 @@ def _checked(program: ConeProgram, settings: _Settings, warm: Array | None) -> O
     if found.status == Verdict.FAILED:
         return found
     reason = f"{solver} called the program {found.status}, but its evidence failed the check"
-    return Outcome(Verdict.FAILED, *((bare.x, bare.z) if bare.is_solved else ()), reason=reason)
+    x, z = (bare.x, bare.z) if bare.is_solved else (None, None)
+    return Outcome(Verdict.FAILED, x, z, reason=reason)
 
 
 def _ray(program: ConeProgram, direction: Array | None) -> Array | None:

@@ -9,6 +9,7 @@ solvers do inside, lacks that property.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -163,7 +164,7 @@ def _ties(cones: Cones, rotated: Array, columns: int) -> sp.csr_array:
     return sp.csr_array((weights, (targets, sources)), shape=(size + 1, size))
 
 
-def sum_and_difference(rows: Array, first: Array) -> Array:
+def sum_and_difference(rows: Any, first: Array) -> Any:
     """Replace rows i and i + 1 by their sum and difference over √2, for i in `first`. It undoes itself."""
     if not len(first):
         return rows

@@ -289,7 +289,11 @@ class ScpDescent:
         self.iterate = trial
         self.budget.steps_left -= 1
         self._record(trial)
-        if trial.value < self.first_value - 1e12 * scale and region_size(trial.model) == np.inf:
+        # From a start near 0 the scale is near 0 too, so the point itself must also have grown.
+        has_run_away = trial.value < self.first_value - 1e12 * scale and any(
+            np.abs(x).max() > 1e3 for x in trial.leader.values()
+        )
+        if has_run_away and region_size(trial.model) == np.inf:
             reached = trial.model.form.sense * trial.value
             raise ModelError(f"The objective passed {reached:.1e} and the steps keep growing, {NO_BUDGET}")
         return True
