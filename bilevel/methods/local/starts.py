@@ -46,7 +46,7 @@ class Starts:
         form = self.model.form
         costly = {v.id for term in form.effort_terms for v in term.expression.variables()}
         known = {v: value for v, value in self.run.start.items() if v.id in costly}
-        seeded = {}
+        seeded: dict[cp.Variable, bool] = {}
         for follower in form.followers if len(known) < len(form.leaders) else ():
             one, other = (follower.unattacked(known, np.random.default_rng(seed)) for seed in (0, 1))
             seeded |= {v: v in self.run.start and not np.array_equal(one[v], other[v]) for v in one}
