@@ -362,3 +362,13 @@ def test_a_goal_on_too_many_weights_for_their_gram_matrix_costs_the_same(monkeyp
     monkeypatch.setattr("bilevel.methods.local.steps.model._MOST_OUTPUTS", 3)
     monkeypatch.setattr("bilevel.modelling.responses.Responses.gram", None)
     assert problem.solve("scp", prove=False).value == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_domain_that_no_linearised_step_reaches_proves_nothing():
+    x, y = cp.Variable(bounds=[0, 2]), cp.Variable()
+    # y = exp(3x) - 20 is positive past x = 1, but its tangent at 0 is not, anywhere in the box.
+    follower = bl.Argmin(cp.Minimize(cp.square(y + 20) / 2 - cp.exp(3 * x) * y), [], variables=[y])
+    problem = bl.Problem(cp.Minimize(x), [follower, cp.inv_pos(y) <= 1])
+    assert problem.evaluate({x: 1.1}).feasible
+    with pytest.raises(bl.SolverError, match="start="):
+        problem.solve("scp", start={x: 0.0}, restarts=0)

@@ -196,9 +196,17 @@ class GeneralStepper:
             step_program(iterate, weights) if self._compiled is None else self._compiled.at(iterate, weights)
         )
         outcome = solve(program.problem, self.solver, seconds, canon_backend=BACKEND, warm=self._multipliers)
-        is_infeasible = outcome.status == Verdict.INFEASIBLE
-        if is_infeasible and not any(map(self.model.form.involves_model, self.model.cones)):
-            return None
+        if outcome.status == Verdict.INFEASIBLE:
+            # Cones and atoms' domains have no slack, so those on the linearised model can be the cause.
+            nodes = [term.expression for term in self.model.kept]
+            nodes += [item.expression for item in self.model.requirements if item.is_convex]
+            firm = (*self.model.cones, *(item for node in nodes for item in node.domain))
+            if not any(map(self.model.form.involves_model, firm)):
+                return None
+            raise SolverError(
+                "No step brings the linearised model into the goals' cones and the terms' domains. "
+                "Pass a start= that lies within them."
+            )
         if not outcome.is_solved:
             reason = outcome.reason or f"it is {outcome.status}"
             raise SolverError(f"A step could not be solved: {reason}. Name another solver=.")
