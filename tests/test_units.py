@@ -155,3 +155,12 @@ def test_a_constant_in_the_objective_does_not_end_the_search_early(constant):
     least = np.min((grid**2 - 1) ** 2 + 0.1 * (grid - 2) ** 2)
     result = bl.Problem(cp.Minimize((y**2 - 1) ** 2 + 0.1 * (x - 2) ** 2 + constant), [follower]).solve()
     assert (result.status, result.value - constant) == ("optimal", pytest.approx(least, abs=2e-4))
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.7e9])
+def test_a_risk_is_not_taken_for_zero_beside_a_followers_offset(offset):
+    x, y = cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x) ** 2), variables=y)
+    problem = bl.Problem(cp.Minimize(cp.abs(y - offset - 1)), [follower, x <= offset + 1])
+    for miss, status in ((0.05, "feasible"), (0.0, "optimal")):
+        assert problem.solve("scp", start={x: offset + 1 - miss}, time_limit=0).status == status

@@ -12,7 +12,7 @@ from bilevel.arrays import Array, Point
 from bilevel.bounds.base import Certificate, Obstacle, checked_data
 from bilevel.bounds.table import EditTable, reciprocal
 from bilevel.expressions.affine import AffineMap
-from bilevel.expressions.penalties import Distance
+from bilevel.expressions.penalties import WeightedDistance
 from bilevel.expressions.regions import STRUCTURES, Box
 from bilevel.followers.learners import Learner, as_learner
 from bilevel.modelling.form import Form
@@ -140,10 +140,10 @@ def read_edits(form: Form) -> FeatureEdits:
     return FeatureEdits(form, learner, centre, freedom, *mobility, power, price)
 
 
-def _read_effort(form: Form) -> tuple[list[Distance], float, float]:
+def _read_effort(form: Form) -> tuple[list[WeightedDistance], float, float]:
     """Return the squared distances that sum to E, and the power and the price of E in the objective."""
 
-    def squared(norm: Distance) -> Distance:
+    def squared(norm: WeightedDistance) -> WeightedDistance:
         return replace(norm, kind="squared", weights=norm.weights**2, axis=None)
 
     penalties = form.effort.penalties
@@ -161,7 +161,7 @@ def _read_effort(form: Form) -> tuple[list[Distance], float, float]:
     return penalties, 1.0, 1.0
 
 
-def _read_freedom(form: Form, squares: list[Distance]) -> tuple[Point, Point]:
+def _read_freedom(form: Form, squares: list[WeightedDistance]) -> tuple[Point, Point]:
     """Return each variable's cheapest value and its freedom: 0 where fixed, infinite where edits are free."""
     centres, freedom = {}, {}
     for variable, (lower, upper) in form.region.boxes.items():

@@ -29,7 +29,7 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Distance:
+class WeightedDistance:
     """A distance of one variable v from `centre`, with δ = v - centre and w = `weights` ≥ 0.
 
     "squared" is Σ wδ², "l1" is Σ w|δ|, and "l2" is ‖wδ‖₂, along `axis` and summed if there is one.
@@ -134,7 +134,7 @@ def _unwrapped(node: cp.Expression) -> cp.Expression:
     return node
 
 
-def read_penalty(term: Term) -> Distance | None:
+def read_penalty(term: Term) -> WeightedDistance | None:
     """Return the term as a distance of one variable from a fixed point, if it is exactly that."""
     norm = read_norm(term.expression)
     if norm is None or np.any(term.weight * norm.weight < 0):
@@ -157,7 +157,7 @@ def read_penalty(term: Term) -> Distance | None:
             return None
         weight = carried(np.asarray(weight)) if np.ndim(weight) else weight
     weights = weight * (scale**2 if norm.kind == "squared" else scale)
-    return Distance(norm.kind, part.variable, np.asarray(weights, dtype=float), part.centre, axis)
+    return WeightedDistance(norm.kind, part.variable, np.asarray(weights, dtype=float), part.centre, axis)
 
 
 def _keeps_groups(carried: Callable[[Array], Array], shape: tuple[int, ...], axis: int, used: Array) -> bool:

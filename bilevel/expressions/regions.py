@@ -8,7 +8,7 @@ import numpy as np
 from bilevel.arrays import Array
 from bilevel.expressions.affine import AffineMap, constant_value
 from bilevel.expressions.atoms import Equality, Inequality
-from bilevel.expressions.penalties import Distance, read_penalty
+from bilevel.expressions.penalties import WeightedDistance, read_penalty
 from bilevel.expressions.terms import Term, split_terms
 from bilevel.expressions.values import dense, value_at
 
@@ -46,7 +46,7 @@ FREE = Box(np.array(-np.inf), np.array(np.inf))
 class Ball(NamedTuple):
     """`distance.groups(v) <= radius`: one ball, or one for each row or column."""
 
-    distance: Distance
+    distance: WeightedDistance
     radius: Array
 
 
@@ -140,7 +140,7 @@ def read_ball(constraint: cp.Constraint) -> Ball | None:
         if distance is None or distance.axis is not None or constant > 0:
             return None
         if distance.kind == "squared":
-            distance = Distance("l2", distance.variable, np.sqrt(distance.weights), distance.centre)
+            distance = WeightedDistance("l2", distance.variable, np.sqrt(distance.weights), distance.centre)
             return Ball(distance, np.sqrt(-constant))
         return Ball(distance, np.asarray(-constant))
     if not isinstance(left, cp.Pnorm) or left.axis is None or right.variables():

@@ -20,6 +20,8 @@ from bilevel.result import Evaluation
 FEASIBILITY_TOLERANCE = 1e-6
 #: A risk counts as 0 if moving the model by this share of its scale changes it by as much as it is.
 _VANISHING_MOVE = 1e-7
+#: Without data to go by, a follower's scale is its value, which may be all offset. Only rounding is 0 then.
+_WITHOUT_DATA = 1e-5
 
 
 def evaluate(
@@ -104,6 +106,8 @@ def reaches_floor(form: Form, found: Evaluation) -> bool:
     if not (np.isfinite(form.floor) and found.effort - form.floor <= 1e-14 * abs(form.floor)):
         return False
     point, scales = found.solution, {**found.scales, **{v: np.zeros(()) for v in form.leaders}}
+    for follower in (f for f in form.with_learners.followers if not f.training_rows):
+        scales |= {v: _WITHOUT_DATA * scales[v] for v in follower.variables}
     return all(
         np.all(abs(value_at(part, point)) <= largest_change(part, point, scales, _VANISHING_MOVE))
         for _, term in form.risk_terms

@@ -10,7 +10,7 @@ import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate
 from bilevel.expressions.derivatives import gradient_at
-from bilevel.expressions.penalties import Distance, read_penalty
+from bilevel.expressions.penalties import WeightedDistance, read_penalty
 from bilevel.expressions.regions import Ball, Box, attribute_box, integer_mask, read_ball, read_box
 from bilevel.expressions.rewriting import substitute
 from bilevel.expressions.terms import Term, split_terms
@@ -27,7 +27,7 @@ _WIDTHS = 1e3
 class Effort(NamedTuple):
     """The effort, sorted: Σ penalties + Σ slopes·v + offset + Σ others."""
 
-    penalties: list[Distance]
+    penalties: list[WeightedDistance]
     slopes: Point
     offset: float
     others: list[Term]

@@ -7,7 +7,7 @@ import numpy as np
 
 from bilevel import solvers
 from bilevel.arrays import Array, Point
-from bilevel.expressions.penalties import Distance, read_penalty
+from bilevel.expressions.penalties import WeightedDistance, read_penalty
 from bilevel.expressions.regions import STRUCTURES, Box
 from bilevel.expressions.rewriting import freeze_parameters, sound_problem, substitute
 from bilevel.expressions.terms import Term
@@ -113,7 +113,7 @@ class SwitchProgram:
                 largest = min(largest, np.sqrt(size) if penalty.kind == "squared" else size)
         return float(largest)
 
-    def _is_linked(self, penalty: Distance) -> bool:
+    def _is_linked(self, penalty: WeightedDistance) -> bool:
         """Whether each entry has a switch, and is at the penalty's centre while that is off."""
         linked, variable = self.linked, penalty.variable
         if linked is None or variable not in linked.owners:

@@ -1,4 +1,4 @@
-"""Recognise the efforts that have a proximal map but are no `Distance`: largest changes, and Huber's."""
+"""Recognise the efforts with a proximal map that are no weighted norm: largest changes, and Huber's."""
 
 import cvxpy as cp
 import numpy as np

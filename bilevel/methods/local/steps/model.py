@@ -22,7 +22,7 @@ from bilevel.expressions.rewriting import affine_parts, freeze_parameters, rewri
 from bilevel.expressions.terms import Term
 from bilevel.methods.local.steps.efforts import read_effort
 from bilevel.methods.local.steps.prox import ProxTerm
-from bilevel.methods.local.steps.slabs import Slab, half_spaces, read_slab
+from bilevel.methods.local.steps.slabs import SlabLimit, half_spaces, read_slab
 from bilevel.modelling.form import Form
 
 #: A square or a constraint with more outputs than this is linearised: it would need their Gram matrix.
@@ -75,7 +75,7 @@ class StepModel:
         self.separable_terms: list[Term] = []
         for term in (*form.risk_terms, *form.effort_terms):
             self._sort_term(term)
-        self.slabs: dict[cp.Variable, Slab] = {}
+        self.slabs: dict[cp.Variable, SlabLimit] = {}
         #: The constraints that `slabs` stand for.
         self.slab_limits: list[cp.Constraint] = []
         limits = [freeze_parameters(limit) for limit in form.region.others]

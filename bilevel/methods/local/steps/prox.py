@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.expressions.penalties import Distance
+from bilevel.expressions.penalties import WeightedDistance
 from bilevel.expressions.regions import Box
 
 #: A root is found once its function, which is scaled to about 1, is this small.
@@ -51,7 +51,7 @@ class ProxJacobian(NamedTuple):
 class ProxTerm(ABC):
     """A term h. `distance` holds its variable, centre, weights w and groups."""
 
-    distance: Distance
+    distance: WeightedDistance
 
     @property
     def is_sparse(self) -> bool:

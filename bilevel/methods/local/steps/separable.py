@@ -27,7 +27,7 @@ from bilevel.methods.local.steps.prox import (
     ProxTerm,
     soft_threshold,
 )
-from bilevel.methods.local.steps.slabs import Slab
+from bilevel.methods.local.steps.slabs import SlabLimit
 
 
 class Minimiser(NamedTuple):
@@ -51,7 +51,7 @@ class SeparableBlock:
     l1: Array | None = None
     term: ProxTerm | None = None
     centre: Array | None = None
-    slab: Slab | None = None
+    slab: SlabLimit | None = None
 
     @property
     def is_quadratic(self) -> bool:

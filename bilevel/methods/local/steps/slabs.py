@@ -18,7 +18,7 @@ _PARALLEL = 1e-12
 _WIDENINGS = 40
 
 
-class Slab(NamedTuple):
+class SlabLimit(NamedTuple):
     """`lower` ≤ Σ `normal` v ≤ `upper`, summed along `axis`, 1 or None. A normal has length 1 or 0."""
 
     normal: Array
@@ -73,11 +73,11 @@ def half_spaces(constraint: cp.Constraint) -> list[cp.Expression] | None:
     return None
 
 
-def read_slab(variable: cp.Variable, sides: list[cp.Expression], axis: int | None) -> Slab | None:
+def read_slab(variable: cp.Variable, sides: list[cp.Expression], axis: int | None) -> SlabLimit | None:
     """Return `side <= 0` for all of `sides`, which are affine in the variable alone, if that is a slab."""
     normal = np.zeros(variable.shape)
     ends = np.sum(normal, axis=axis, keepdims=True)
-    slab = Slab(normal, ends - np.inf, ends + np.inf, axis)
+    slab = SlabLimit(normal, ends - np.inf, ends + np.inf, axis)
     for side in sides:
         if (face := _read_face(variable, side, axis)) is None:
             return None
@@ -86,11 +86,11 @@ def read_slab(variable: cp.Variable, sides: list[cp.Expression], axis: int | Non
         if np.max(np.abs(face.normal - sign * normal)) > _PARALLEL:
             return None
         lower = np.maximum(slab.lower, np.where(sign < 0, -face.upper, -np.inf))
-        slab = Slab(normal, lower, np.minimum(slab.upper, np.where(sign > 0, face.upper, np.inf)), axis)
+        slab = SlabLimit(normal, lower, np.minimum(slab.upper, np.where(sign > 0, face.upper, np.inf)), axis)
     return slab if np.all(slab.lower <= slab.upper) else None
 
 
-def _read_face(variable: cp.Variable, side: cp.Expression, axis: int | None) -> Slab | None:
+def _read_face(variable: cp.Variable, side: cp.Expression, axis: int | None) -> SlabLimit | None:
     """Read `side <= 0` if its entries and the groups that they involve pair off one to one."""
     mapping, numbers = AffineMap(side), np.arange(1, side.size + 1)
 
@@ -107,4 +107,4 @@ def _read_face(variable: cp.Variable, side: cp.Expression, axis: int | None) -> 
     if not np.allclose(pulled(probe), probe[entries] * normal, rtol=1e-10, atol=0):
         return None
     upper = -mapping.offset.ravel()[entries] / np.sqrt(squares)
-    return Slab(normal / np.sqrt(squares), np.array(-np.inf), upper, axis)
+    return SlabLimit(normal / np.sqrt(squares), np.array(-np.inf), upper, axis)

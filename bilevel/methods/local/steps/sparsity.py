@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from bilevel.arrays import Array, Point
-from bilevel.expressions.penalties import Distance
+from bilevel.expressions.penalties import WeightedDistance
 from bilevel.modelling.form import Form
 
 
-def untouched(form: Form, point: Point, share: float) -> Iterator[tuple[Distance, Array]]:
+def untouched(form: Form, point: Point, share: float) -> Iterator[tuple[WeightedDistance, Array]]:
     """Yield each ℓ1 or group distance, with the entries whose change is under `share` of the largest."""
     for distance in (*form.effort.penalties, *(ball.distance for ball in form.region.balls)):
         value = point[distance.variable]

@@ -7,7 +7,7 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point
-from bilevel.expressions.penalties import Distance
+from bilevel.expressions.penalties import WeightedDistance
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import value_at
 from bilevel.methods.local.steps.model import Requirement
@@ -54,7 +54,7 @@ class StepWeights(NamedTuple):
 
     def distance(self, one: Point, other: Point) -> float:
         """Return Σ m (one - other)²."""
-        return sum(Distance("squared", v, m, other[v]).value(one[v]) for v, m in self.metric.items())
+        return sum(WeightedDistance("squared", v, m, other[v]).value(one[v]) for v, m in self.metric.items())
 
 
 def kept_value(
