@@ -51,13 +51,15 @@ class FactorCode:
         uses: Each column that it reads, with its role: "number", "category" or "other".
         functions: The names that it calls or refers to, other than columns.
         is_rowwise: Whether a row's value ignores the other rows, unlike under `center(x)` or `x / x.max()`.
+        lacks_brackets: Whether & or | would bind before a comparison that it seems to join.
     """
 
     def __init__(self, code: str, table: pd.DataFrame, context: Mapping[str, Any]) -> None:
         self.code, self._columns, self._context = code, table.columns, context
+        self._kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
         self.uses: list[tuple[str, str]] = []
         self.functions: set[str] = set()
-        self.is_rowwise = True
+        self.is_rowwise, self.lacks_brackets = True, False
         self._aliases: dict[str, str] = {}
         source = sanitize_variable_names(code, {}, self._aliases, template="_quoted_{}")
         if source.startswith("as.factor("):
@@ -78,11 +80,23 @@ class FactorCode:
             self._attribute(node)
         elif isinstance(node, ast.BinOp | ast.Compare):
             self._operation(node)
+        elif (
+            isinstance(node, ast.UnaryOp)
+            and isinstance(node.op, ast.Invert)
+            and self._kind(node.operand) in "iu"
+        ):
+            raise ModelError(f"In {self.code}, ~ turns 0 and 1 into -1 and -2. Write (column == 0).")
         elif isinstance(node, _SYNTAX):
             for child in ast.iter_child_nodes(node):
                 self._visit(child, role)
         elif not isinstance(node, ast.Load):
             self._refuse(f"{ast.unparse(node)!r} is none of these.")
+
+    def _kind(self, node: ast.AST) -> str:
+        """Return NumPy's letter for the type of a column or a comparison; "O" for anything else."""
+        if isinstance(node, ast.Name):
+            return str(self._kinds.get(self._aliases.get(node.id, node.id), "O"))
+        return "b" if isinstance(node, ast.Compare) else "O"
 
     def _name(self, name: str, role: str) -> None:
         known = {"np", "contr", *_ROWWISE, *_LOGARITHMS, *_STATEFUL, *self._context}
@@ -105,6 +119,11 @@ class FactorCode:
             self._attribute(node.func)
         else:
             self._refuse_function(name or ast.unparse(node.func))
+        ufunc = None if name in self._context else vars(np).get(ast.unparse(node.func).removeprefix("np."))
+        if isinstance(ufunc, np.ufunc) and (len(node.args) > ufunc.nin or node.keywords):
+            self._refuse(
+                f"NumPy would write into argument {ufunc.nin + 1} of {ufunc.__name__}. Leave it out."
+            )
         self.functions.update([name] if name else [])
         first = "category" if name in ("C", "i", "hashed") else "other" if name in self._context else "number"
         for position, argument in enumerate([*node.args, *node.keywords]):
@@ -125,17 +144,16 @@ class FactorCode:
         self._visit(node.value, "other")
 
     def _operation(self, node: ast.BinOp | ast.Compare) -> None:
-        if isinstance(node, ast.Compare) and len(node.ops) > 1:
-            raise ModelError(
-                f"In {self.code}, & and | bind before comparisons do. Write each comparison in brackets, "
-                "as in "
-                "I((a > 0) & (b > 0))."
-            )
+        self.lacks_brackets |= isinstance(node, ast.Compare) and _lacks_brackets(node)
         if isinstance(node, ast.BinOp):
             if isinstance(node.op, ast.BitXor):
                 raise ModelError(
                     f"In {self.code}, ^ is Python's exclusive or. For a power, "
                     f"write {self.code.replace('^', '**')}."
+                )
+            if isinstance(node.op, ast.Add) and self._kind(node.left) == self._kind(node.right) == "b":
+                raise ModelError(
+                    f"In {self.code}, True + True is True. Write I(1 * a + b) to count, or I(a | b)."
                 )
             # Python's own numbers and strings grow without limit, as in 9**9**9.
             if not any(isinstance(part, ast.Name) for part in ast.walk(node)) and not _is_small(node):
@@ -155,6 +173,16 @@ class FactorCode:
             f"Cannot use {self.code}: a formula may hold arithmetic, comparisons and known transforms. "
             f"{reason}"
         )
+
+
+def _lacks_brackets(node: ast.Compare) -> bool:
+    """Whether it is a chain, or a side is an & or | that stands bare, as in `a > 0 & b`."""
+    return len(node.ops) > 1 or any(
+        isinstance(side, ast.BinOp)
+        and isinstance(side.op, ast.BitAnd | ast.BitOr)
+        and (side.col_offset == node.col_offset or side.end_col_offset == node.end_col_offset)
+        for side in (node.left, *node.comparators)
+    )
 
 
 def _is_small(node: ast.BinOp) -> bool:

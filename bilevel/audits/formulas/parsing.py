@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import formulaic
+import numpy as np
 import pandas as pd
 import patsy
 import statsmodels.formula
@@ -180,6 +181,11 @@ class RegressionFormula:
             elif token.kind.value == "python":
                 self.factors[token.token] = FactorCode(token.token, self._table, self.context)
                 uses += self.factors[token.token].uses
+                if self.factors[token.token].lacks_brackets:
+                    raise ModelError(
+                        f"In {token.token}, & and | bind before comparisons do. Write each comparison in "
+                        "brackets, as in I((a > 0) & (b > 0))."
+                    )
         for name, _ in uses:
             if name not in self._table.columns:
                 self._refuse_misspelt(name)
@@ -259,24 +265,38 @@ def _refuse_misread_operators(part: str, table: pd.DataFrame, categories: frozen
     """Outside I(), signs combine terms. Refuse those that look like arithmetic, and would lose it."""
     tokens = list(tokenize(part))
     words = [quoted(t.token) if t.kind.value == "name" else t.token for t in tokens]
-    for k in range(1, len(tokens) - 1):
-        before, sign, after = words[k - 1 : k + 2]
-        if before == ")" and k >= 3 and words[k - 3] == "(":
-            before = words[k - 2]
-        names = [word.strip("`") for word in (before, after)]
-        are_numbers = all(n in table and table[n].dtype.kind in "iuf" and n not in categories for n in names)
+    depths = np.cumsum([(word == "(") - (word == ")") for word in words]).tolist()
+
+    def is_number(word: str) -> bool:
+        if (name := word.strip("`")) in table:
+            return table[name].dtype.kind in "iuf" and name not in categories
+        return not word.startswith(("C(", "i("))
+
+    for k, sign in enumerate(words[1:-1], 1):
+        if sign not in ("^", "**", "*", ":", "/", "-"):
+            continue
+        outside = [j for j, depth in enumerate(depths) if depth <= depths[k]]
+        # Each side is one word, or a whole bracket.
+        left = words[1 + max((j for j in outside if j < k - 1), default=-1) : k]
+        right = words[k + 1 : 1 + min((j for j in outside if j > k), default=k + 1)]
+        left, right = (side[1:-1] if len(side) == 3 else side for side in (left, right))
+        before, after = (" ".join(side).replace("( ", "(").replace(" )", ")") for side in (left, right))
         meant = None
         if sign == "^" and tokens[k + 1].kind.value != "value":
             meant = f"{before}:{after} for an interaction"
-        elif sign in ("**", "^") and before != ")":
+        elif sign in ("**", "^") and len(left) == 1:
             meant = f"I({before}**{after}) for a power"
         elif sign in ("*", ":") and before == after:
             meant = f"I({before}**2) for a square"
         elif sign in ("*", "/", ":") and "value" in (tokens[k - 1].kind.value, tokens[k + 1].kind.value):
             meant = f"I({before} {sign.replace(':', '*')} {after}) for arithmetic"
-        elif sign == "/" and are_numbers:
+        elif sign == "/" and all(map(is_number, left + right)):
             meant = f"I({before} / {after}) for a ratio, or {before} + {before}:{after} for nesting"
-        elif sign == "-" and tokens[k + 1].kind.value in ("name", "python") and words.count(after) == 1:
+        elif sign == "-" and (
+            depths[k] and words[k - 1] != "("
+            if tokens[k + 1].kind.value == "value"
+            else len(right) == 1 and words.count(after) == 1
+        ):
             meant = f"I({before} - {after}) for a difference"
         if meant:
             raise ModelError(
