@@ -126,6 +126,9 @@ def audit(
     if run.expired and attack.bound.least:
         notes.append("The search was cut short, by the time limit or Ctrl-C. A longer one may do better.")
     call = {name: value for name, value in arguments.items() if name not in ("X", "formula")}
+    for name in ("point", "validation"):  # The report repeats the call, and has only the model's columns.
+        if isinstance(row := call.get(name), Mapping):
+            call[name] = {key: row[key] for key in (*audited.response, *audited.features) if key in row}
     return Finding(search, attacker, attack, confirmed, notes, question.alpha, (written, call))
 
 
@@ -162,7 +165,7 @@ def _read_model(
         refuse_settings("a fitted result, which has its own", "context")
         fitted = read_result(subject, second, context)
         model = FormulaModel(fitted.table, fitted.spec, question, similar_levels)
-        require_reproduced(model, fitted.coef, fitted.covariance)
+        require_reproduced(model, fitted)
         model.notes += fitted.notes
         return model, "result" if second is None else "result, table"
     if not (isinstance(subject, pd.DataFrame) and isinstance(second, str) and y is None):

@@ -67,7 +67,7 @@ def write_csv(table: pd.DataFrame, path: str | Path, text: pd.DataFrame | None =
     levels = [k for k, name in enumerate(table.index.names) if name not in table.columns and not is_count]
     flat = text.reset_index(levels) if levels else text
     flat = flat.map(lambda cell: cell if _HARMLESS.fullmatch(str(cell)) else as_cell(cell))
-    header = [as_cell(str(name)) for name in flat.columns]
+    header = ["" if name in source.unnamed else as_cell(str(name)) for name in flat.columns]
     with atomic_open(path) as file:
         # With both characters in the line end, a cell that holds either one is quoted.
         flat.to_csv(

@@ -98,14 +98,16 @@ class Finding(FindingFacts):
         if not overwrite:
             require_replaceable(path, "overwrite=True")
         if kind == ".csv":
-            self.export(path)
+            self.export(path, overwrite=True)
         else:
             atomic_write(
                 path, json.dumps(self.to_dict(), indent=1) if kind == ".json" else self.to_html(show=show)
             )
 
-    def export(self, path: str | Path) -> None:
-        """Write the attacked table as CSV, over any earlier file. Each untouched cell is as it was typed."""
+    def export(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the attacked table as CSV. Each untouched cell is as it was typed."""
+        if not overwrite:
+            require_replaceable(path, "overwrite=True")
         if self.attacked is None:
             raise InputError("No attack was found, so there is no attacked table. Save the report instead.")
         require_csv_name(path)

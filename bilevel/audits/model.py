@@ -127,7 +127,7 @@ class AuditedModel(ABC):
         table: Those rows and the model's columns, counted from 0.
         response, features: The columns on each side of the model.
         bookkeeping: Columns that no attack changes: weights, clusters, and those that a pipeline drops.
-        unread: Those that a pipeline drops.
+        weights, offset, unread: The weights' column and the offset's, or None; and those that it drops.
         categories: The columns whose numbers are mere codes.
         classes: An estimator's class labels.
         before: The number on the unattacked table.
@@ -148,6 +148,8 @@ class AuditedModel(ABC):
     response: list[Any]
     features: list[Any]
     bookkeeping: list[Any]
+    weights: Any
+    offset: Any = None
     unread: tuple[Any, ...] = ()
     categories: frozenset[Any] = frozenset()
     classes: Array = np.zeros(0)

@@ -159,7 +159,7 @@ def _audit(arguments: argparse.Namespace) -> None:
     if arguments.export and found.attacked is None:
         print(f"bilevel: no attack was found, so {arguments.export} was not written", file=sys.stderr)
     elif arguments.export:
-        found.export(arguments.export)
+        found.export(arguments.export, overwrite=arguments.overwrite)
     print(json.dumps(found.to_dict(), indent=1) if arguments.json else found)
 
 

@@ -71,3 +71,31 @@ def test_a_feature_named_like_the_response_keeps_its_own_column(tmp_path):
     assert (
         exported(bl.audit(Ridge(), X, pd.Series(table.y.array, name="y"), term="t"), tmp_path)[0] == "t,y,y_"
     )
+
+
+def test_a_new_row_takes_no_real_name_from_a_filter_on_the_labels(tmp_path, lines):
+    table = select_rows(read_table(tmp_path / "in.csv", index="label"), "label != r0")
+    found = bl.audit(table, "y ~ t", term="t", threat="insert", effort=0.1)
+    assert exported(found, tmp_path)[-1].startswith(f"new {found.count};")
+    with pytest.raises(bl.InputError, match="overwrite"):
+        found.export(tmp_path / "in.csv")
+
+
+def test_a_range_cannot_write_rows_that_the_filter_would_lose():
+    with pytest.raises(bl.InputError, match="outside age < 50"):
+        bl.audit(
+            select_rows(trial(), "age < 50"), "y ~ age", term="age", threat="insert", ranges={"age": (0, 60)}
+        )
+
+
+def test_a_blank_heading_and_a_byte_order_mark_come_back(tmp_path):
+    trial(20)[["t", "y"]].to_csv(tmp_path / "in.csv", encoding="utf-8-sig")
+    assert exported(bl.audit(read_table(tmp_path / "in.csv"), "y ~ t", term="t"), tmp_path)[0] == "\ufeff,t,y"
+
+
+def test_a_new_row_takes_its_clusters_name_but_nobodys_id():
+    table = trial(48).assign(village=[k // 8 for k in range(48)], person=range(48))
+    table["place"] = "v" + table.village.astype(str)
+    found = bl.audit(table, "y ~ t", term="t", threat="insert", cluster="village", effort=0.1)
+    new = found.attacked.loc[found.rows]
+    assert new.person.isna().all() and list(new.place) == [f"v{k}" for k in new.village]

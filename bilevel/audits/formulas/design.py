@@ -16,7 +16,7 @@ from formulaic.parser import DefaultFormulaParser
 from bilevel.arrays import Array
 from bilevel.audits.formulas.factors import EXTRA_FUNCTIONS, FactorCode
 from bilevel.audits.formulas.parsing import RegressionFormula
-from bilevel.audits.tables.columns import is_text, near_matches, require_size
+from bilevel.audits.tables.columns import has_long_ids, is_text, near_matches, require_size
 from bilevel.errors import ModelError
 
 
@@ -46,7 +46,7 @@ class ModelMatrices(NamedTuple):
 
 def build(formula: RegressionFormula, table: pd.DataFrame, spec: Any = None) -> ModelMatrices:
     """Return the matrices afresh, without the undefined rows; or by an earlier `spec`, with NaN in them."""
-    data = plain_columns(table, [*formula.response, *formula.features])
+    data = plain_columns(formula, table, [*formula.response, *formula.features])
     if spec is not None:  # The levels are those of `spec`, whatever a column declares.
         data = data.astype(dict.fromkeys(data.select_dtypes("category"), object))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -127,11 +127,12 @@ def terms_of(formula: RegressionFormula, design: ModelMatrices) -> Iterator[tupl
             )
 
 
-def plain_columns(table: pd.DataFrame, names: list[Any]) -> pd.DataFrame:
+def plain_columns(formula: RegressionFormula, table: pd.DataFrame, names: list[Any]) -> pd.DataFrame:
     """Return these columns in types that both engines know, and in which a square does not overflow."""
 
     def plain(column: pd.Series) -> pd.Series:
-        if is_text(column) or (column.dtype.kind == "b" and column.hasnans):
+        is_label = column.dtype.kind == "b" or (column.name in formula.categories and has_long_ids(column))
+        if is_text(column) or (is_label and column.hasnans):
             return column.astype(object).where(column.notna(), np.nan)
         kind = "f" if column.dtype.kind in "iu" and column.hasnans else column.dtype.kind
         return column.astype({"i": np.int64, "u": np.int64, "f": float, "b": bool}.get(kind, column.dtype))

@@ -9,6 +9,7 @@ from scipy.special import stdtr
 from bilevel.arrays import Array
 from bilevel.audits.formulas.diagnosis import explain_disagreement
 from bilevel.audits.formulas.libraries.base import critical_value
+from bilevel.audits.formulas.libraries.results import FittedRegression
 from bilevel.audits.formulas.regression import RegressionFit
 from bilevel.audits.formulas.setup import RegressionSetup
 from bilevel.audits.model import Estimate
@@ -65,11 +66,12 @@ def require_agreement(model: RegressionSetup, fit: RegressionFit) -> float:
     return in_value + model.question.needs_errors * in_width
 
 
-def require_reproduced(model: RegressionSetup, coef: pd.Series, covariance: Array) -> None:
+def require_reproduced(model: RegressionSetup, fitted: FittedRegression) -> None:
     """Raise unless a fitted result's coefficients and covariance are those of the model's table."""
+    coef = fitted.coef
     if model.contrast:
         value = sum(weight * coef.get(name, np.nan) for name, weight in model.contrast.items())
-        given = Estimate.of(value, se=_standard_error(model, coef, covariance))
+        given = Estimate.of(value, se=_standard_error(model, coef, fitted.covariance))
     elif coef.index.tolist() == model.encoder.clean.names:
         A, function = model.regression.estimand
         given = Estimate.of(function(A @ coef.to_numpy())[0])
@@ -78,8 +80,7 @@ def require_reproduced(model: RegressionSetup, coef: pd.Series, covariance: Arra
     if not _is_small(model, given - model.before, (given.se or 0.0) - (model.before.se or 0.0)):
         raise DataError(
             f"The result reports {_in_full(given)} for {model.subject}, but its formula and rows now give "
-            f"{_in_full(model.before)}. Its table has changed since, it has not converged, or it has a "
-            "setting that an audit does not know, such as a scale. Fit it again with the default settings."
+            f"{_in_full(model.before)}. {fitted.doubt}"
         )
 
 

@@ -42,6 +42,7 @@ class RegressionSetup(AuditedModel):
         self.encoder = encoder = Encoder(self.source, formula, self.spec)
         self.used, self.table, self.bookkeeping = encoder.used, encoder.table, encoder.bookkeeping
         self.response, self.features, self.categories = formula.response, formula.features, formula.categories
+        self.weights, self.offset = self.spec.weights, self.spec.offset
         self.is_classifier = spec.family.loss.is_classification
         self.library = self._library()
         self.engine, self.description = self.library.name, f"{spec.formula} ({self._settings()})"

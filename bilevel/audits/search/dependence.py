@@ -43,7 +43,7 @@ class Dependence(NamedTuple):
 
 def find_dependences(table: pd.DataFrame, features: list[Any]) -> list[Dependence]:
     """Return the relations among these columns, each after those that it builds on."""
-    names = [name for name in features if table[name].notna().all() and table[name].nunique() > 1]
+    names = [name for name in features if table[name].nunique() > 1]
     found: dict[Any, Dependence] = {}
     for dependence in (*_products(table, names), *_lookups(table, names)):
         # A product may take a value that no row has, under which nothing can be looked up.
@@ -88,8 +88,11 @@ def _lookups(table: pd.DataFrame, names: list[Any]) -> Iterator[Dependence]:
 
 
 def _follows(codes: Array, is_tied: Array, are_numbers: bool) -> bool:
-    """Whether a column, sorted by another, repeats where that does, or else rises and falls with it."""
-    steps, is_uncommon = np.diff(codes), codes != np.bincount(codes).argmax()
+    """Whether a column, sorted by another, repeats where that does, or else rises and falls with it.
+
+    A gap has the code -1. Gaps that coincide bear nothing out.
+    """
+    steps, is_uncommon = np.diff(codes), ~np.isin(codes, [-1, int(np.bincount(codes[codes >= 0]).argmax())])
     if steps[is_tied].any():
         return False
     turns = np.count_nonzero(np.diff(np.sign(steps[steps != 0])))
@@ -101,7 +104,7 @@ def _products(table: pd.DataFrame, names: list[Any]) -> Iterator[Dependence]:
     names = [name for name in names if table[name].dtype.kind in "biuf"][:_MOST_FACTORS]
     cells = table[names].to_numpy(float)
     for b, column in enumerate(cells.T):
-        if len(nonzero := np.flatnonzero(column)) < _WITNESSES:
+        if len(nonzero := np.flatnonzero(np.nan_to_num(column))) < _WITNESSES:
             continue
         # On the rows where it is not 0, the product of the two factors is a constant multiple of it.
         rows = nonzero[:: 1 + len(nonzero) // _SCREENED_ROWS]
@@ -112,7 +115,7 @@ def _products(table: pd.DataFrame, names: list[Any]) -> Iterator[Dependence]:
         for a, c in np.argwhere(np.triu(deviation < len(rows) * _PRODUCT_TOLERANCE**2, 1)):
             factor = float(f"{column[rows[0]] / (cells[rows[0], a] * cells[rows[0], c]):.6g}")
             is_product = np.allclose(
-                factor * cells[:, a] * cells[:, c], column, rtol=_PRODUCT_TOLERANCE, atol=0
+                factor * cells[:, a] * cells[:, c], column, rtol=_PRODUCT_TOLERANCE, atol=0, equal_nan=True
             )
             if b not in (a, c) and is_product:
                 yield Dependence(names[b], (names[a], names[c]), factor=factor)

@@ -1,6 +1,7 @@
 """What the attacker may do to the table."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from bilevel.audits.search.edits import cell_values, rewrite
 from bilevel.audits.search.moves import CandidateMoves
 from bilevel.audits.search.problems import AuditSearch, ChosenMoves
 from bilevel.audits.search.rewriting import Rewriting
-from bilevel.audits.tables.columns import require_columns, row_values
+from bilevel.audits.tables.categories import refuse_merged_ids
+from bilevel.audits.tables.columns import as_list, has_long_ids, require_columns, row_values
 from bilevel.audits.tables.origin import CONDITIONS
-from bilevel.audits.tables.selection import selecting_columns
+from bilevel.audits.tables.selection import require_selected, selecting_columns
 from bilevel.errors import DataError, InputError
 
 THREATS = ("drop", "flip", "edit", "insert")
@@ -40,6 +42,7 @@ class AuditThreat:
         units, labels: The code of each used row's group (or of the row itself), and the label of each code.
         free: The columns whose cells the attacker chooses.
         dependences: The columns that then follow from those.
+        held: The columns that stay as they are, since a function ties them to one that may not change.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class AuditThreat:
             self.units, self.labels = np.arange(len(used)), source.index[used]
             return
         values = row_values(source, groups, "groups").iloc[used]
+        refuse_merged_ids(values)
         self.units, labels = pd.factorize(values)
         if (self.units < 0).any():
             raise DataError(
@@ -77,7 +81,9 @@ class AuditThreat:
     def _read_columns(self, fixed: set[Any]) -> None:
         model, writes_features = self.model, self.name in ("edit", "insert")
         features = [name for name in model.features if writes_features and name not in model.unread]
-        dependences = find_dependences(model.table, features) if set(features) - fixed else []
+        related = list(dict.fromkeys([*features, *as_list(model.weights), *as_list(model.offset)]))
+        dependences = find_dependences(model.table, related) if set(features) - fixed else []
+        protected = set(fixed)
         for dependence in reversed(dependences):
             fixed.update(dependence.sources if dependence.column in fixed else ())
         for dependence in dependences:
@@ -90,6 +96,7 @@ class AuditThreat:
                     f"for {ranged[0]!r} would break. Leave the range out, or compute it in the formula, "
                     "as in I(x**2)."
                 )
+        self.held = [name for name in features if name in fixed - protected]
         self.dependences = [dependence for dependence in dependences if dependence.column not in fixed]
         fixed.update(dependence.column for dependence in dependences)
         columns = [] if self.name == "drop" else dict.fromkeys([*model.response, *features])
@@ -104,7 +111,12 @@ class AuditThreat:
     def notes(self) -> list[str]:
         """What a reader should know about the cells that are written."""
         pairs = [f"{d.column} follows {' and '.join(map(str, d.sources))}" for d in self.dependences]
-        return [f"In the rows that are written, as in the table, {'; '.join(pairs)}."] if pairs else []
+        notes = [f"In the rows that are written, as in the table, {'; '.join(pairs)}."] if pairs else []
+        if self.held:
+            notes.append(
+                f"Protected too, being tied to a protected column: {', '.join(map(str, self.held))}."
+            )
+        return notes
 
     def consistent(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Return the rows with each dependent column made again from its sources."""
@@ -118,6 +130,7 @@ class AuditThreat:
         if self.name == "drop":
             return search.among(CandidateMoves.dropping(self.model, self.units), self.units)
         values, bound = cell_values(self.model, self.free, self.ranges), CountBound()
+        require_selected(self.model.source, {name: values[name] for name in self.ranges})
         # A product of two cells can leave its own column's range, which the bound relies on.
         if all(dependence.values is not None for dependence in self.dependences):
             most, replace = min(search.budget, _DEEPEST), self.name != "insert"
@@ -169,10 +182,26 @@ class AuditThreat:
             table[name] = pd.Series(column, table.index, dtype=table[name].dtype)
         return table, used, used[new.index]
 
+    def _behind_bookkeeping(self) -> list[Any]:
+        """Return the other columns that weights, clusters or an offset are made from, as in `1 / table.v`."""
+        model, rows = self.model, self.model.source.iloc[self.model.used]
+        others = rows.columns.drop_duplicates(keep=False).difference(
+            [*model.table, *rows.index.names], sort=False
+        )
+        return [
+            name
+            for name, made in product(others, model.bookkeeping)
+            # One to one, since sorted clusters are also a function of the rows' own ids.
+            if rows[name].nunique() == rows[made].nunique() and find_dependences(rows, [name, made])
+        ]
+
     def _with_inserted(self, new: pd.DataFrame) -> pd.DataFrame:
-        """Outside the model, a new row has only what selected the rows, and what they all share."""
+        """Outside the model, a new row has only what selects or weights it, and what all rows share."""
         source, labels = self.model.source, _new_labels(self.model.source, len(new))
-        templates, copied = self.model.used[new.index], selecting_columns(source)
+        templates, copied = (
+            self.model.used[new.index],
+            [*selecting_columns(source), *self._behind_bookkeeping()],
+        )
         columns = []
         for name, column in source.items():
             if name in new.columns:
@@ -181,9 +210,8 @@ class AuditThreat:
                 added = column.iloc[templates]
             elif name in source.index.names:
                 added = pd.Series(labels.get_level_values(name))
-            else:  # A blank would turn integers into floats, in which long ids merge.
-                is_long = column.dtype.kind in "iu" and column.abs().max() >= 2**53
-                column = column.convert_dtypes() if is_long else column
+            else:
+                column = column.convert_dtypes() if has_long_ids(column) else column
                 added = column.iloc[:0].reset_index(drop=True).reindex(range(len(new)))
             columns.append(pd.concat([column, added], ignore_index=True))
         table = (

@@ -21,6 +21,16 @@ def fold(label: Any) -> Any:
     return "".join(c for c in text if not c.isspace() and unicodedata.category(c) != "Cf")
 
 
+def refuse_merged_ids(column: pd.Series) -> None:
+    """Raise if the labels are floats that are too large to tell whole numbers apart."""
+    ids = column.infer_objects()
+    if ids.dtype.kind == "f" and (np.spacing(ids.abs().dropna().to_numpy()) > 1).any():
+        raise DataError(
+            f"The ids in {column.name!r} are too long for floating point, so different ones may have merged. "
+            "Read them as text or as 'Int64'; bilevel.audits.read_table does."
+        )
+
+
 def checked_levels(table: pd.DataFrame, names: Iterable[Any], similar: str) -> pd.DataFrame:
     """Raise if a level of these columns is in doubt. With "merge", return the commonest spellings."""
     names, source = list(dict.fromkeys(names)), SourceFile.of(table)
@@ -32,12 +42,7 @@ def checked_levels(table: pd.DataFrame, names: Iterable[Any], similar: str) -> p
                 f"--no-default-na; if not, --na {word!r} (to read_table: default_na=False, or na={word!r})."
             )
     for name in names:
-        column = table[name]
-        if column.dtype.kind == "f" and (np.spacing(column.abs().dropna().to_numpy()) > 1).any():
-            raise DataError(
-                f"The ids in {name!r} are too long for floating point, so different ones may have merged. "
-                "Read them as text or as 'Int64'; bilevel.audits.read_table does."
-            )
+        refuse_merged_ids(column := table[name])
         if column.dtype.kind != "O" or similar == "keep":
             continue
         spellings: dict[Any, list[Any]] = {}

@@ -28,6 +28,11 @@ def is_text(column: pd.Series) -> bool:
     return column.dtype == object or isinstance(column.dtype, pd.StringDtype)
 
 
+def has_long_ids(column: pd.Series) -> bool:
+    """Whether the column has whole numbers that would merge as floats, which a gap turns them into."""
+    return column.dtype.kind in "iu" and bool((column.abs() >= 2**53).any())
+
+
 def as_list(names: Any) -> list[Any]:
     """Return none, one name or several as a list."""
     return [] if names is None else list(names) if pd.api.types.is_list_like(names) else [names]

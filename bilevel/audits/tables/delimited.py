@@ -19,8 +19,8 @@ _SAMPLE = 2000
 
 def split_cells(
     lines: list[str], sep: str | None, decimal: str | None, skip: int, skip_footer: int
-) -> tuple[pd.DataFrame, str, str]:
-    """Return the cells below the header as they were typed, the separator and the decimal mark."""
+) -> tuple[pd.DataFrame, tuple[str, ...], str, str]:
+    """Return the cells as typed, the columns without a heading, the separator and the decimal mark."""
     if declared := re.match(r"sep=(.)\s*$", lines[skip] if skip < len(lines) else ""):
         sep, skip = sep or declared[1], skip + 1
     sep = (
@@ -35,10 +35,11 @@ def split_cells(
             "Save just the columns and rows that the model uses."
         )
     decimal = decimal or _decimal_mark(sample, sep)
-    text = "".join(_rectangle(_records(lines, sep, skip), width, sep, skip_footer))
-    cells = pd.read_csv(io.BytesIO(text.encode()), dtype=str, na_filter=False)
-    is_padding = [name.startswith("Unnamed: ") and (cells[name].str.strip() == "").all() for name in cells]
-    return cells.drop(columns=cells.columns[is_padding]), sep, decimal
+    text = _rectangle(_records(lines, sep, skip), width, sep, skip_footer)
+    cells = pd.read_csv(io.BytesIO("".join(text).encode()), dtype=str, na_filter=False)
+    unnamed = tuple(name for name, typed in zip(cells, next(csv.reader(text)), strict=True) if not typed)
+    padding = [name for name in unnamed if (cells[name].str.strip() == "").all()]
+    return cells.drop(columns=padding), unnamed, sep, decimal
 
 
 def _records(lines: list[str], sep: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:

@@ -1,5 +1,6 @@
 """Read a table from a file. What is ambiguous is refused or stays text, never guessed."""
 
+import codecs
 import io
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -68,20 +69,26 @@ def read_table(
         if sep or decimal or thousands or skip or skip_footer:
             raise DataError(f"{path} stores values, not text. Leave out the options for marks and lines.")
         table = _read_stata(path) if kind in STATA else _read_parquet(path)
-        for name in filter(lambda name: is_text(table[name]), table):
-            table[name] = table[name].mask(table[name].isin(["", *missing]))
+        for name in table.select_dtypes(["object", "string", "category"]):
+            table[name] = _without_words(table[name], ["", *missing])
     else:
         if kind in EXCEL:
             lines, sep = _workbook_lines(path, sheet), ","
         else:
-            lines, source.encoding = _text_lines(path, encoding), encoding.removesuffix("-sig")
+            lines, source.encoding = _text_lines(path, encoding)
         decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
-        source.cells, source.sep, source.decimal = split_cells(lines, sep, decimal, skip, skip_footer or 0)
+        source.cells, source.unnamed, source.sep, source.decimal = split_cells(
+            lines, sep, decimal, skip, skip_footer or 0
+        )
         reader = CellReader(source.decimal, thousands, missing, default_na)
         table = pd.DataFrame({name: reader.read(source.cells[name]) for name in source.cells})
         source.doubtful = tuple(word for word in MISSING_WORDS if default_na and word not in missing)
         if skip_footer is None:
             refuse_total_row(table)
+    for code in pd.to_numeric(pd.Series(missing), errors="coerce").dropna().tolist():
+        for name in table.select_dtypes("number"):
+            if (is_code := table[name].eq(code).fillna(False)).any():
+                table[name] = table[name].convert_dtypes().mask(is_code)
     if index is not None:
         require_columns(table, [index], "--index")
         table = table.set_index(index, drop=False)
@@ -89,6 +96,16 @@ def read_table(
         source.values = table.copy()
     table.attrs = {FILE: source}
     return table
+
+
+def _without_words(column: pd.Series, words: list[str]) -> pd.Series:
+    """Make gaps of these words. If only they had labels in Stata, the column is one of numbers again."""
+    if not (is_word := column.isin(words)).any():
+        return column
+    if is_text(column):
+        return column.mask(is_word)
+    column = column.mask(is_word).cat.remove_unused_categories()
+    return column if any(isinstance(level, str) for level in column.cat.categories) else column.astype(float)
 
 
 def _require_bytes(path: Path, size: int, limit: int) -> None:
@@ -142,11 +159,13 @@ def _workbook_lines(path: Path, sheet: str | None) -> list[str]:
                 raise DataError(
                     f"{path} has the sheets {', '.join(map(repr, names))}. Name one with --sheet."
                 )
-            cells = book.parse(sheet or 0, header=None, dtype=object, keep_default_na=False)
+            cells = pd.read_excel(book, sheet or 0, header=None, dtype=object, keep_default_na=False)
     return io.StringIO(cells.to_csv(header=False, index=False), newline="").readlines()
 
 
-def _text_lines(path: Path, encoding: str) -> list[str]:
+def _text_lines(path: Path, encoding: str) -> tuple[list[str], str]:
+    """Return the lines, and the encoding that writes them back: with a byte-order mark if they had one."""
+    encoding = encoding.removesuffix("-sig")
     remedy = (
         "Name its encoding, such as --encoding cp1252 or --encoding utf-16. "
         "Another kind of file needs its usual ending: .csv.gz, .zip, .dta, .parquet or .xlsx."
@@ -157,4 +176,6 @@ def _text_lines(path: Path, encoding: str) -> list[str]:
     ):
         lines = file.handle.readlines(MAX_BYTES + 1)
     _require_bytes(path, sum(map(len, lines)), MAX_BYTES)
-    return lines
+    if lines and lines[0].startswith("\ufeff") and codecs.lookup(encoding).name == "utf-8":
+        return [lines[0][1:], *lines[1:]], "utf-8-sig"
+    return lines, encoding

@@ -3,11 +3,13 @@
 import operator
 import re
 import warnings
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bilevel.audits.tables.categories import fold
-from bilevel.audits.tables.columns import near_matches, refuse_numbers_as_text, require_columns
+from bilevel.audits.tables.columns import is_text, near_matches, refuse_numbers_as_text, require_columns
 from bilevel.audits.tables.origin import CONDITIONS
 from bilevel.errors import DataError, InputError
 
@@ -20,6 +22,7 @@ _COMPARISONS = {
     ">": operator.gt,
     "=": operator.eq,
 }
+_YEAR_FIRST = r"\d{4}(-?Q\d|([-+/.T :]\d\d+)*Z?)"
 
 
 def select_rows(table: pd.DataFrame, condition: str) -> pd.DataFrame:
@@ -32,14 +35,14 @@ def select_rows(table: pd.DataFrame, condition: str) -> pd.DataFrame:
             raise InputError(
                 f"{name!r} holds numbers, and {value!r} is not one. Give one comparison at a time."
             )
-        chosen = compare(column, number)
+        chosen = compare(column, np.asarray(number).item())  # A Python float takes the column's precision.
+    elif compare not in (operator.eq, operator.ne):
+        chosen = compare(*_in_order(column, value))
     else:
         levels = column.dropna().astype(str).unique()
-        if compare not in (operator.eq, operator.ne):
-            refuse_numbers_as_text(column)
-        elif value not in levels:
+        if value not in levels:
             raise DataError(f"{name!r} is never {value!r}. {near_matches(value, levels)}")
-        elif alike := [level for level in levels if level != value and fold(level) == fold(value)]:
+        if alike := [level for level in levels if level != value and fold(level) == fold(value)]:
             warnings.warn(
                 f"{name!r} also holds {alike[0]!r}, which does not count as {value!r}.", stacklevel=2
             )
@@ -53,10 +56,40 @@ def select_rows(table: pd.DataFrame, condition: str) -> pd.DataFrame:
     return rows
 
 
+def _in_order(column: pd.Series, value: str) -> tuple[pd.Series, Any]:
+    """Return both sides in a form that sorts as they are meant: by the levels, by date or by alphabet."""
+    refuse_numbers_as_text(column)
+    if column.dtype == "category" and column.cat.ordered:
+        if value not in (levels := list(map(str, column.cat.categories))):
+            raise DataError(f"{column.name!r} is never {value!r}. {near_matches(value, levels)}")
+        return column.cat.codes, levels.index(value)
+    text = column.astype(str)
+    words = pd.Series([value, *text[column.notna()].unique()])
+    if words.str.fullmatch(_YEAR_FIRST).all():  # A day holds all of its hours.
+        digits = re.sub(r"\D", "", value)
+        return text.str.replace(r"\D", "", regex=True).str[: len(digits)], digits
+    if re.search(r"\d", value):
+        raise DataError(
+            f"{column.name!r} is text, in which 10 comes before 9, so it cannot be compared with {value!r}. "
+            "Write it and the column's cells as numbers, or as dates such as 2020-01-31."
+        )
+    return text, value
+
+
 def selecting_columns(table: pd.DataFrame) -> list[str]:
-    """Return the columns by which `select_rows` chose the table's rows."""
-    names = (_parts(condition)[0] for condition in table.attrs.get(CONDITIONS, ()))
-    return [name for name in names if name in table.columns]
+    """Return the columns whose values a new row must take over, for `select_rows` to choose it too."""
+    return [
+        name
+        for name, sign, _ in map(_parts, table.attrs.get(CONDITIONS, ()))
+        if name in table.columns and not (sign == "!=" and name in table.index.names and is_text(table[name]))
+    ]
+
+
+def require_selected(table: pd.DataFrame, values: dict[Any, Any]) -> None:
+    """Raise if a row with one of these numbers would fail a condition that chose the table's rows."""
+    for name, sign, value in map(_parts, table.attrs.get(CONDITIONS, ())):
+        if name in values and not _COMPARISONS[sign](values[name], float(value)).all():
+            raise InputError(f"The range of {name!r} reaches outside {name} {sign} {value}. Narrow it.")
 
 
 def _parts(condition: str) -> tuple[str, str, str]:

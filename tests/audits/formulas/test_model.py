@@ -104,6 +104,7 @@ FITS = {
     "clustered": lambda t: smf.wls("y ~ x + area", t, weights=t.w).fit(
         cov_type="cluster", cov_kwds={"groups": t.dropna().unit}, use_t=True
     ),
+    "gaussian": lambda t: smf.glm("y ~ x", t, var_weights=t.w).fit(cov_type="HC1"),
     "probit": lambda t: smf.probit("won ~ x + z", t).fit(disp=0),
     "exposure": lambda t: smf.poisson("visits ~ x", t, exposure=t.w).fit(disp=0, cov_type="HC0"),
     "arrays": lambda t: sm.OLS(t.dropna().y, sm.add_constant(t.dropna()[["x", "z"]])).fit(cov_type="HC3"),
@@ -123,13 +124,35 @@ def test_a_fitted_result_is_audited_as_it_was_fitted(kind):
     assert_same_estimate(found.after, FITS[kind](table.drop(index=found.rows)), "x")
 
 
+@pytest.mark.parametrize("formula", ["y ~ x + C(id)", "y ~ x | id"])
+def test_long_ids_beside_a_gap_stay_apart(formula):
+    table = panel()
+    table["id"] = (table.unit.astype("Int64") + 10**18).mask(table.index == table.index[0])
+    expected = smf.ols("y ~ x + C(unit)", table[1:]).fit().params["x"]
+    assert formula_model(table, formula, "x").before == pytest.approx(expected)
+    with pytest.raises(bl.DataError, match="too long for floating point"):
+        formula_model(table.assign(id=table.id.astype(object).where(table.id.notna(), np.nan)), formula, "x")
+    with pytest.raises(bl.DataError, match="too long for floating point"):
+        bl.audit(table, "y ~ x", term="x", groups=table.unit + 1e18)
+
+
+@pytest.mark.parametrize(("threat", "formula"), [("insert", "visits ~ x"), ("edit", "visits ~ x + w")])
+def test_written_rows_keep_the_column_that_an_exposure_is_made_from(threat, formula):
+    def fit(table):
+        return smf.poisson(formula, table, exposure=table.w).fit(disp=0)
+
+    found = bl.audit(fit(panel()), term="x", threat=threat, effort=0.02)
+    assert_same_estimate(found.after, fit(found.attacked), "x")
+
+
 def test_a_result_that_cannot_be_repeated_is_refused():
     table = panel()
-    result = smf.ols("y ~ x", table).fit()
+    result, uncorrected = smf.ols("y ~ x", table).fit(), {"groups": table.unit, "df_correction": False}
     for subject, options, cause in [
         (result, {"se": "HC1"}, "has its own"),
         (result.model, {}, "not been fitted"),
         (result.model.fit(cov_type="HAC", cov_kwds={"maxlags": 1}), {}, "HAC errors"),
+        (result.model.fit(cov_type="cluster", cov_kwds=uncorrected, use_t=True), {}, "df_correction"),
         (smf.quantreg("y ~ x", table).fit(), {}, "QuantReg"),
         (fixest(table, "y + d ~ x"), {}, "one fitted model"),
     ]:

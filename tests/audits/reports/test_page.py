@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from pypdf import PdfReader
 
 import bilevel as bl
@@ -64,3 +65,16 @@ def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, name):
     with full_after(300), pytest.raises(OSError, match="Nothing was saved"):
         found.save(path, overwrite=True)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (content, [path])
+
+
+def test_no_other_column_comes_in_with_a_results_clusters_or_a_point():
+    table = trial(40)
+    table.insert(0, "chief", "SECRET" + table.village.astype(str))
+    table.insert(0, "note", pd.array([None] * 40, dtype="Int64"))
+    result = smf.wls("y ~ t", table, weights=table.w).fit(
+        cov_type="cluster", cov_kwds={"groups": table.village}
+    )
+    found = bl.audit(result, term="t", effort=0.1)
+    assert "weighted by w, errors clustered by village" in found.model
+    point = bl.audit(table, "y ~ t", goal="prediction", point={"t": 1, "chief": "SECRET"}, threshold=0.5)
+    assert "SECRET" not in found.to_html() + point.to_html()

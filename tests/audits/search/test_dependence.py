@@ -42,3 +42,18 @@ def test_protecting_one_protects_the_other_and_a_range_is_refused():
     assert found.count and found.attacked[["age", "agesq"]].equals(table[["age", "agesq"]])
     with pytest.raises(bl.InputError, match="function of"):
         bl.audit(table, formula, term="t", threat="edit", ranges={"age": (0, 120)})
+
+
+def test_gaps_hide_no_function_and_make_none():
+    table = with_functions()[["age", "agesq", "t", "x", "tx", "w"]].astype(float)
+    table.loc[table.index[:8], ["age", "agesq", "x", "tx", "w"]] = np.nan
+    found = find_dependences(table, list(table))
+    assert {d.column: d.sources for d in found} == {"agesq": ("age",), "tx": ("t", "x")}
+    assert all(d.restore(table).equals(table[d.column]) for d in found)
+
+
+def test_a_function_of_the_weights_stays_as_it_is():
+    table = with_functions()
+    found = bl.audit(table, "y ~ t + logw", term="logw", weights="w", threat="edit", effort=0.1)
+    assert found.count and found.attacked.logw.equals(table.logw)
+    assert "logw" in found.notes[0]

@@ -168,3 +168,33 @@ def test_rows_are_selected_without_evaluating_anything():
         select_rows(EXPECTED, "place == cork")
     with pytest.raises(bl.InputError, match="is not one"):
         select_rows(EXPECTED, "# == int('1')")
+
+
+@pytest.mark.parametrize("name", ["a.dta", "a.parquet", "a.csv"])
+def test_a_number_may_stand_for_a_gap_in_any_file(tmp_path, name):
+    table, path = pd.DataFrame({"pay": [1.5, -99.0, 2.0], "kids": [-99, 0, 2]}), tmp_path / name
+    {"a.dta": table.to_stata, "a.parquet": table.to_parquet, "a.csv": table.to_csv}[name](path)
+    assert read_table(path, na="-99")[["pay", "kids"]].mean().tolist() == [1.75, 1]
+
+
+def test_a_stata_label_may_stand_for_a_gap(tmp_path):
+    pd.DataFrame({"kids": [9, 0, 2]}).to_stata(tmp_path / "a.dta", value_labels={"kids": {9: "refused"}})
+    assert read_table(tmp_path / "a.dta", na="refused").kids.mean() == 1
+
+
+def test_rows_are_selected_in_the_order_that_a_column_means():
+    levels, days = ["primary", "secondary", "college"], ["2020-01-09", "2020-01-10", "2020-02-01"]
+    table = pd.DataFrame(
+        {
+            "school": pd.Categorical(levels, levels, ordered=True),
+            "share": pd.Series([0.05, 0.1, 0.2], dtype="float32"),
+            "time": [f"{day} 00:00:00" for day in days],
+            "day": pd.to_datetime(days),
+            "typed": ["1/9/2020", "1/10/2020", "2/1/2020"],
+        }
+    )
+    for condition in ("school <= secondary", "share <= 0.1", "time <= 2020-01-10", "day < 2020/02"):
+        assert list(select_rows(table, condition).index) == [0, 1]
+    for condition in ("typed <= 1/10/2020", "day <= 1/10/2020", "typed > 2020-01-09"):
+        with pytest.raises(bl.DataError, match="dates such as"):
+            select_rows(table, condition)

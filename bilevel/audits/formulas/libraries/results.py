@@ -8,7 +8,6 @@ import pandas as pd
 
 from bilevel.arrays import Array
 from bilevel.audits.formulas.parsing import quoted
-from bilevel.audits.formulas.sample import codes_of
 from bilevel.audits.formulas.specification import ERRORS, Specification
 from bilevel.errors import InputError, ModelError
 
@@ -21,16 +20,28 @@ _GLM = {
 }
 _PYFIXEST = {"feols": "linear", "feglm-logit": "logit", "feglm-probit": "probit", "fepois": "poisson"}
 _KINDS = "least squares, two-stage least squares, logit, probit or Poisson"
+_MISCOUNTED = (
+    "Also, given 'a+b' without spaces, pyfixest at times takes the wrong fixed effect for nested in the "
+    "clusters. Write 'a + b'."
+)
+_INCOMPLETE = "If a centre or a knot came from rows that pyfixest left out, call audit(result, table, ...)."
 
 
 class FittedRegression(NamedTuple):
-    """A result's table and settings, and what it reports: coefficients by name, and their covariance."""
+    """A result's table and settings, and what it reports: coefficients by name, and their covariance.
+
+    `doubt` is the likeliest cause, with its remedy, should a refit give other numbers.
+    """
 
     table: pd.DataFrame
     spec: Specification
     coef: pd.Series
     covariance: Array
     notes: tuple[str, ...] = ()
+    doubt: str = (
+        "Its table has changed since, it has not converged, or it has a setting that an audit does not know, "
+        "such as a scale. Fit it again with the default settings."
+    )
 
 
 def is_fitted_result(subject: Any) -> bool:
@@ -84,7 +95,10 @@ def _from_pyfixest(fit: Any, table: pd.DataFrame | None, context: Mapping[str, A
         is_fixest=True,
         options=options | {"fixef_rm": "singleton" if fit._drop_singletons else "none"},
     )
-    return FittedRegression(table, spec, fit.coef(), fit._vcov, notes)
+    fitted = FittedRegression(table, spec, fit.coef(), fit._vcov, notes)
+    may_miscount = "+" in (fit._fixef or "") and not set(spec.clusters).isdisjoint(fit._fixef.split("+"))
+    doubts = [fitted.doubt, *[_MISCOUNTED] * may_miscount, *[_INCOMPLETE] * bool(notes)]
+    return fitted._replace(doubt=" ".join(doubts))
 
 
 def _from_statsmodels(result: Any, context: Mapping[str, Any]) -> FittedRegression:
@@ -101,10 +115,11 @@ def _from_statsmodels(result: Any, context: Mapping[str, Any]) -> FittedRegressi
         raise ModelError(f"Cannot audit this {kind}. Pass an unpenalised fit by {_KINDS}.")
     table, formula, kept = _table_of(model)
 
-    def column(values: Any, label: str, key: Any = np.asarray) -> Any:
+    def column(values: Any, label: str) -> Any:
         """Return the name of the table's column that holds these values, or else the values."""
         for candidate in table.columns.drop_duplicates(keep=False):
-            if np.array_equal(key(table[candidate].iloc[kept].to_numpy()), key(values)):
+            cells = table[candidate].iloc[kept]
+            if not cells.hasnans and np.array_equal(cells, values):
                 return candidate
         spread = pd.Series(pd.array(values), kept, name=label).reindex(range(len(table)))
         return spread.set_axis(table.index)
@@ -113,6 +128,10 @@ def _from_statsmodels(result: Any, context: Mapping[str, Any]) -> FittedRegressi
         _require_errors(result.cov_type),
         getattr(model, "var_weights", getattr(model, "weights", 1)),
     )
+    if kind.startswith("GLM") and name == "linear" and se.startswith("HC"):
+        se = "HC0"  # A GLM makes none of the corrections.
+    if se == "cluster" and result.use_t and not result.cov_kwds["adjust_df"]:
+        raise ModelError("An audit takes a test's degrees of freedom from the clusters. Omit df_correction.")
     groups = np.asarray(result.cov_kwds["groups"]).reshape(len(kept), -1).T if se == "cluster" else ()
     offsets = [part for key in ("offset", "exposure") if (part := getattr(model, key, None)) is not None]
     if offsets and name != "poisson":
@@ -122,7 +141,7 @@ def _from_statsmodels(result: Any, context: Mapping[str, Any]) -> FittedRegressi
         name,
         se,
         None if np.all(weights == 1) else column(np.asarray(weights, float), "weights"),
-        tuple(column(way, f"cluster{k + 1}", codes_of) for k, way in enumerate(groups)),
+        tuple(column(way, f"cluster{k + 1}") for k, way in enumerate(groups)),
         column(np.asarray(sum(offsets), float), "offset") if offsets else None,
         context,
         options={

@@ -111,7 +111,7 @@ class Pyfixest(Library):
     def _as_written(self, table: pd.DataFrame, design: ModelMatrices) -> tuple[pd.DataFrame, str, str]:
         """Return the data, the main part and the first stage. The response is as `design` has coded it."""
         formula = self.formula
-        data, right = plain_columns(table, formula.features), formula.right
+        data, right = plain_columns(formula, table, formula.features), formula.right
         data["_response"] = np.r_[design.y, np.full(len(table) - len(design.y), np.nan)]
         for k, term in enumerate(formula.effects):
             for j, name in enumerate(term.slopes):
