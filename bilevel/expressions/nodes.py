@@ -10,6 +10,7 @@ from bilevel.arrays import Array
 from bilevel.expressions.atoms import (
     Concatenate,
     DivExpression,
+    Elementwise,
     Hstack,
     NegExpression,
     Promote,
@@ -19,6 +20,7 @@ from bilevel.expressions.atoms import (
     index,
     special_index,
 )
+from bilevel.expressions.elementwise import NumericFunction
 from bilevel.expressions.values import dense
 
 STACKS = (Hstack, Vstack, Concatenate)
@@ -36,6 +38,8 @@ _WITHOUT_SETTINGS = (
     Hstack,
     Vstack,
 )
+#: Atoms that `get_data` determines too, if they are cvxpy's own.
+_WITH_SETTINGS = (Elementwise, cp.Sum, cp.transpose, cp.reshape, cp.quad_over_lin, cp.Pnorm, cp.log_sum_exp)
 
 
 def holds(node: Any, ids: Collection[int]) -> bool:
@@ -77,10 +81,17 @@ def is_same(a: Any, b: Any) -> bool:
         return a.value is b.value or not np.sum(a.value != b.value)
     if isinstance(a, index | special_index):
         return is_same(a.args[0], b.args[0]) and np.array_equal(sources(a, 0), sources(b, 0))
-    if isinstance(a, cp.Power):
-        return is_same(a.p, b.p) and is_same(a.args[0], b.args[0])
-    has_settings = isinstance(a, cp.Sum | cp.transpose | cp.reshape) and a.get_data() == b.get_data()
-    return (has_settings or isinstance(a, _WITHOUT_SETTINGS)) and all(map(is_same, a.args, b.args))
+    return _is_same_atom(a, b) and all(map(is_same, a.args, b.args))
+
+
+def _is_same_atom(a: Any, b: Any) -> bool:
+    """Whether two nodes of one type are known to be the same function of their arguments."""
+    if isinstance(a, NumericFunction):
+        return a.has_function_of(b)
+    if isinstance(a, _WITH_SETTINGS) and type(a).__module__.startswith("cvxpy."):
+        settings = zip(a.get_data() or (), b.get_data() or (), strict=True)
+        return all(is_same(s, t) if isinstance(s, cp.Expression) else s == t for s, t in settings)
+    return isinstance(a, _WITHOUT_SETTINGS)
 
 
 def summands(node: cp.Expression) -> list[cp.Expression]:

@@ -141,8 +141,17 @@ class Counts(bl.losses.Loss):
 def test_a_loss_on_other_responses_is_not_taken_for_the_training_loss():
     counts = np.random.default_rng(0).poisson(20, len(X0)) + 1.0
     Z, model = inserted(bl.Learner, np.array([20.0]), (X0, counts), loss=Counts(), penalty=bl.penalties.L2())
-    for y in counts, 5 * counts:
+    for y in counts, 5 * counts, np.nextafter(counts, np.inf):
         problem = bl.Problem(cp.Maximize(model.loss(X0, y)), [model, cp.abs(Z) <= 1])
         attack = problem.evaluate({Z: np.ones((1, 2))})
         found = best_certificate(problem.normal_form(), attack)
         assert -found.bound >= attack.value if y is counts else found is None
+
+
+def test_a_loss_that_differs_only_far_from_the_data_is_not_the_training_loss():
+    X, y = regression(8, 1)
+    Z, model = inserted(bl.Learner, np.array([0.0]), (X, y), loss=bl.losses.Huber(1e4))
+    for threshold in 1e4, 1e5:
+        loss = bl.losses.Huber(threshold).mean(X, y, model.coef, model.intercept)
+        found = best_certificate(bl.Problem(cp.Maximize(loss), [model, cp.abs(Z) <= 1]).normal_form(), None)
+        assert (found is not None) == (threshold == 1e4)

@@ -5,14 +5,15 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from bilevel.arrays import Array, Point, unflatten
+from bilevel.arrays import Array, Point
 from bilevel.bounds.base import Obstacle
 from bilevel.bounds.insertion.objective import Insertion, Option
 from bilevel.bounds.insertion.regions import RowRegion, row_regions
+from bilevel.expressions.nodes import is_same
 from bilevel.expressions.regions import read_box
-from bilevel.expressions.rewriting import freeze_parameters, substitute, walk
+from bilevel.expressions.rewriting import freeze_parameters, substitute
 from bilevel.expressions.terms import split_terms
-from bilevel.expressions.values import dense, value_at
+from bilevel.expressions.values import dense
 from bilevel.followers.argmin.attributes import box_constraints
 from bilevel.followers.learners import Learner, as_learner
 from bilevel.modelling.form import Form
@@ -93,20 +94,4 @@ def factor_of_training_loss(form: Form, learner: Learner, X: Array, y: Array, we
     if not is_one_term or form.risk_terms[0].weight >= 0 or weights.min() <= 0:
         return 0.0
     (weight, theirs), (own_weight, ours) = form.risk_terms[0], own[0]
-
-    def is_same(a: cp.Expression, b: cp.Expression) -> bool:
-        if isinstance(a, cp.Constant) and isinstance(b, cp.Constant):
-            return np.array_equal(dense(a.value), dense(b.value))
-        is_alike = type(a) is type(b) and a.shape == b.shape and len(a.args) == len(b.args)
-        return is_alike and (bool(a.args) or a is b)
-
-    if not all(map(is_same, walk(theirs), walk(ours))):
-        return 0.0
-    # Equal trees can still differ in an atom's setting, such as Huber's threshold; their values then do:
-    # far out, or else at small scores, where no exponential swamps the labels.
-    sizes = np.maximum(np.append(np.abs(X).max(axis=0), 1.0), 1e-300)
-    step = np.cos(np.arange(len(sizes))) / sizes
-    models = (unflatten(length * step, form.model_variables) for length in (0.1, 10 * (1 + np.abs(y).max())))
-    with np.errstate(over="ignore"):
-        is_equal = all(np.array_equal(value_at(theirs, each), value_at(ours, each)) for each in models)
-    return -weight / (own_weight * len(y) * weights.min()) if is_equal else 0.0
+    return -weight / (own_weight * len(y) * weights.min()) if is_same(theirs, ours) else 0.0

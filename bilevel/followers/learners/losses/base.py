@@ -91,9 +91,9 @@ class Loss(ABC):
 
     def expression(self, scores: cp.Expression, y: Array) -> cp.Expression:
         """Return ℓ in cvxpy, shape (n,), for constant labels. By default no solver can take it."""
-        functions = (lambda f: self.value(f, y)), [lambda f: self.derivative(f, y)]
+        name, is_nonnegative = type(self).__name__, self.facts.is_nonnegative
         return NumericFunction(
-            type(self).__name__, *functions, scores, is_nonnegative=self.facts.is_nonnegative
+            name, self.value, [self.derivative], scores, constants=[y], is_nonnegative=is_nonnegative
         )
 
     def derivative_expression(self, scores: cp.Expression, y: cp.Expression) -> cp.Expression:
