@@ -370,5 +370,22 @@ def test_a_domain_that_no_linearised_step_reaches_proves_nothing():
     follower = bl.Argmin(cp.Minimize(cp.square(y + 20) / 2 - cp.exp(3 * x) * y), [], variables=[y])
     problem = bl.Problem(cp.Minimize(x), [follower, cp.inv_pos(y) <= 1])
     assert problem.evaluate({x: 1.1}).feasible
-    with pytest.raises(bl.SolverError, match="start="):
-        problem.solve("scp", start={x: 0.0}, restarts=0)
+    result = problem.solve("scp", start={x: 0.0}, restarts=0)
+    assert result.status == "not_found"
+    assert "not inside the domain" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("atom", "is_goal"), [(cp.sqrt, True), (cp.log, False), (cp.log, True), (cp.sqrt, False)]
+)
+def test_a_start_outside_a_domain_ends_in_a_result_whose_advice_works(atom, is_goal):
+    X = cp.Variable(X0.shape)
+    model, effort = bl.LogisticRegression(X, Y), cp.sum_squares(X - X0)
+    weight = -np.sign(bl.LogisticRegression(X0, Y).fit().coef[0]) * model.coef[0]
+    objective, goals = (effort, [atom(weight) >= atom(0.2).value]) if is_goal else (effort - atom(weight), [])
+    problem = bl.Problem(cp.Minimize(objective), [model, *goals])
+    result = problem.solve("scp", prove=False)
+    assert result.status == "not_found"
+    assert "not inside the domain" in result.notes[0]
+    inside = bl.Problem(cp.Minimize(effort), [model, weight >= 0.1]).solve("scp", prove=False)
+    assert problem.solve("scp", start={X: inside.solution[X]}, prove=False).status == "local"

@@ -35,6 +35,10 @@ _PLATEAU = (
     "The search ended on a plateau, where the leader's variables have no influence on the followers. "
     "Raise restarts=, or give another start=."
 )
+_OUTSIDE_DOMAIN = (
+    "The start is not inside the domain of {}, and no step could be taken from there. "
+    "Pass a start= inside it, such as the solution with only that domain as the goal."
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,16 @@ def solve(form: Form, run: Run, options: ScpOptions) -> Proposal:
     if (starts := Starts(model, run, 0 if levels else None)).point is None:
         return NO_POINT
     tolerance = _default_tolerance(model, run) if options.tolerance is None else options.tolerance
-    for descent in finalists(starts, lambda start: ScpDescent(start, budget, levels), options.restarts):
-        descent.finish(tolerance)
-        if not budget.remains or (run.best is not None and _has_progressed(run, descent)):
-            break
+    try:
+        for descent in finalists(starts, lambda start: ScpDescent(start, budget, levels), options.restarts):
+            descent.finish(tolerance)
+            if not budget.remains or (run.best is not None and _has_progressed(run, descent)):
+                break
+    except (ModelError, SolverError):
+        # The start is recorded before any step is taken.
+        if len(run.history) > 1 or (atom := starts.first().atom_outside_domain()) is None:
+            raise
+        return Proposal(Status.NOT_FOUND, notes=(_OUTSIDE_DOMAIN.format(atom),))
     if budget.is_infeasible:
         return NO_POINT
     descent, doubt = _settle(descent, starts, tolerance)

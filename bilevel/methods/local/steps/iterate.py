@@ -9,7 +9,10 @@ import numpy as np
 
 from bilevel.arrays import Array, Point, accumulate, flatten, unflatten
 from bilevel.errors import SolverError
+from bilevel.expressions.convexity.epigraphs import domain_edges
 from bilevel.expressions.derivatives import gradient_at
+from bilevel.expressions.nodes import holds
+from bilevel.expressions.rewriting import walk
 from bilevel.expressions.terms import Term
 from bilevel.expressions.values import EvaluationTrace, value_at
 from bilevel.methods.local.steps.model import StepModel
@@ -76,6 +79,20 @@ class Iterate:
         parts = zip(self.model.requirements, self.levels, sizes, strict=True)
         worst = [float(np.max(item.excess(level) / size)) for item, level, size in parts]
         return max([self.unpriced_violation, *worst]) if self.is_determined else np.inf
+
+    def atom_outside_domain(self) -> cp.Expression | None:
+        """Return an innermost atom of the goals or the risk that the followers leave undefined, if any.
+
+        One on an edge where it has no slope, as a root has none at 0, counts too.
+        """
+        form, point = self.model.form, self.responses.point
+        ids = {variable.id for variable in form.model_variables}
+        roots = [side for goal in form.goals for side in goal.args] + [t.expression for t in form.risk_terms]
+        for node in reversed([node for root in roots for node in walk(root) if holds(node, ids)]):
+            edges = (value_at(edge, point) for edge in domain_edges(node, ids))
+            if np.isnan(value_at(node, point)).any() or any(np.any(edge >= 0) for edge in edges):
+                return node
+        return None
 
     @cached_property
     def is_determined(self) -> bool:
