@@ -37,6 +37,11 @@ def test_a_saved_certificate_is_rechecked_from_the_clean_data(kind, tmp_path):
     assert (loaded.proof, loaded.data.keys()) == (result.certificate.proof, result.certificate.data.keys())
     expected = np.inf if kind == "unreachable" else result.bound
     assert bl.check_bound(loaded, X, y) == pytest.approx(expected, rel=1e-5)
+    rounded = np.asfortranarray(np.nextafter(X, np.inf))
+    assert bl.check_bound(loaded, rounded, y) == pytest.approx(expected, rel=1e-5)
+    for other in (X + 1e-8 * np.eye(*X.shape), y), (X[::-1], y[::-1]), (X, np.roll(y, 1)):
+        with pytest.raises(bl.DataError, match="other data"):
+            bl.check_bound(loaded, *other)
 
 
 def test_files_without_a_certificate_say_so(tmp_path):

@@ -16,6 +16,8 @@ from bilevel.modelling.form import Form
 from bilevel.result import Evaluation, relative_gap
 
 EPSILON = float(np.finfo(float).eps)
+#: Checksums may differ by this share of their terms: data computed or summed in another order do.
+_SAME_DATA = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,3 +129,23 @@ def checked_data(X: Any, y: Any, shape: tuple[int, ...], classes: Array | None) 
             "Pass all the rows, as they were before the attack."
         )
     return X, y
+
+
+def checksums(X: Array, y: Array) -> Array:
+    """Return a randomly weighted sum of each column of (X, y). Unlike a hash, it survives rounding."""
+    # NumPy promises never to change RandomState's stream, which saved certificates rely on.
+    weights = np.random.RandomState(0).uniform(1, 2, len(X))
+    return np.append(weights @ X, weights @ y)
+
+
+def require_checksums(stated: Array, X: Array, y: Array) -> None:
+    """Raise unless these are, up to rounding, the data that have the `stated` checksums."""
+    lengths = np.sqrt(np.append(np.einsum("ij,ij->j", X, X), y @ y))
+    differs = ~(np.abs(checksums(X, y) - stated) <= _SAME_DATA * np.sqrt(len(X)) * lengths)
+    if differs.any():
+        part = f"column {differs.argmax()} of X" if differs[:-1].any() else "y"
+        raise DataError(
+            f"The certificate is for other data: {part} differs. Pass the unattacked data, in their order. "
+            "If the problem measures the change from other values, or fixes entries at other values, "
+            "pass those values in their place."
+        )

@@ -9,7 +9,7 @@ import cvxpy as cp
 import numpy as np
 
 from bilevel.arrays import Array, Point
-from bilevel.bounds.base import Certificate, Obstacle, checked_data
+from bilevel.bounds.base import Certificate, Obstacle, checked_data, checksums, require_checksums
 from bilevel.bounds.table import EditTable, reciprocal
 from bilevel.expressions.affine import AffineMap
 from bilevel.expressions.penalties import WeightedDistance
@@ -76,8 +76,9 @@ class FeatureEdits:
             and not moves.all()
         ):
             # Rows inserted within balls count as edits of the centres, which are no part of the clean data.
-            inserted = np.column_stack([part[moves] for part in learner.data(self.centre)[:2]])
+            inserted = np.column_stack([part[moves] for part in self._data])
         return {
+            "checksums": checksums(*self._data),
             "inserted": inserted,
             "loss": learner.family,
             "C": 1 / learner.ridge if learner.ridge else np.inf,
@@ -95,18 +96,25 @@ class FeatureEdits:
     @cached_property
     def table(self) -> EditTable:
         """The unattacked data."""
-        return _table(self.statement, *self.learner.data(self.centre)[:2])
+        return _table(self.statement, *self._data)
+
+    @cached_property
+    def _data(self) -> tuple[Array, Array]:
+        return self.learner.data(self.centre)[:2]
 
 
 def stated_table(certificate: Certificate, X: Any, y: Any) -> EditTable:
     """Return the table of the problem that a certificate states, for the user's clean data."""
     moves, d = np.isfinite(certificate.row_costs), len(certificate.column_costs)
     if certificate.inserted is None or np.shape(X)[0] == len(moves):
-        return _table(certificate.data, *checked_data(X, y, (len(moves), d), certificate.classes))
-    rows = np.empty((len(moves), d + 1))
-    rows[~moves] = np.column_stack(checked_data(X, y, (int(np.sum(~moves)), d), certificate.classes))
-    rows[moves] = certificate.inserted
-    return _table(certificate.data, rows[:, :-1], rows[:, -1])
+        X, y = checked_data(X, y, (len(moves), d), certificate.classes)
+    else:
+        rows = np.empty((len(moves), d + 1))
+        rows[~moves] = np.column_stack(checked_data(X, y, (int(np.sum(~moves)), d), certificate.classes))
+        rows[moves] = certificate.inserted
+        X, y = rows[:, :-1], rows[:, -1]
+    require_checksums(certificate.checksums, X, y)
+    return _table(certificate.data, X, y)
 
 
 def _table(stated: Mapping[str, Any], X: Array, y: Array) -> EditTable:

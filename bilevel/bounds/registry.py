@@ -60,6 +60,9 @@ def check_bound(certificate: Certificate, X: Any, y: Any) -> float:
     No learner is fitted and no solver is called. Any multipliers give a true bound for the problem that the
     certificate states, and poor ones a weak one. The bound is in the problem's own sense: under `Minimize`,
     `inf` proves that no attack exists and `-inf` proves nothing.
+
+    Raises:
+        DataError: `X` and `y` are not the data that the certificate is about.
     """
     if not isinstance(certificate, Certificate):
         raise InputError(

@@ -149,3 +149,14 @@ def test_the_bound_does_not_depend_on_units(learner):
     assert shares[0] > 0.3
     # The search stops within a twentieth of the gap, which is a quarter for the SVM.
     np.testing.assert_allclose(shares, shares[0], rtol=0.01 if learner == "SVM" else 1e-4)
+
+
+@pytest.mark.parametrize("cause", ["centre", "fixed row"])
+def test_an_effort_that_is_least_elsewhere_is_rechecked_only_from_there(cause):
+    (X0, y), X = classification(40, 2), cp.Variable((40, 2))
+    model, moved = bl.LogisticRegression(X, y), X0 + 2.0 * (np.arange(40) == 0)[:, None]
+    centre, limits = (moved, []) if cause == "centre" else (X0, [X[0] == moved[0]])
+    result = bl.Problem(cp.Minimize(cp.sum_squares(X - centre)), [model, model.coef[1] <= 0, *limits]).solve()
+    assert bl.check_bound(result.certificate, moved, y) == pytest.approx(result.bound)
+    with pytest.raises(bl.DataError, match="pass those values"):
+        bl.check_bound(result.certificate, X0, y)

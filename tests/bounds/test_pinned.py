@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bilevel as bl
+from bilevel.bounds.base import checksums
 from tests.bounds.cases import altered
 from tests.methods.decomposition.cases import LEARNERS, Planted
 from tests.methods.decomposition.oracles import blobs, least_change
@@ -51,7 +52,8 @@ def test_any_multipliers_give_a_true_bound(loss):
     for size in np.geomspace(1e-6, 1e6, 25):
         forged = altered(certificate, multipliers=certificate.multipliers + size * rng.normal(size=4))
         assert 0 <= bl.check_bound(forged, case.X0, case.y) <= result.value
-    assert bl.check_bound(certificate, case.X.value, case.y) == 0
+    attacked = altered(certificate, checksums=checksums(case.X.value, case.y))
+    assert bl.check_bound(attacked, case.X.value, case.y) == 0
 
 
 def test_the_bound_follows_the_objective(loss):
@@ -118,7 +120,9 @@ def test_a_fixed_column_can_put_a_target_out_of_reach(loss, pins):
     result = bl.Problem(effort, [case.model, *goals, case.X[:, 0] == case.X0[:, 0]]).solve()
     assert result.status == "infeasible"
     assert bl.check_bound(result.certificate, case.X0, case.y) == np.inf
-    assert bl.check_bound(result.certificate, case.X0 * [1e3, 1, 1], case.y) == -np.inf
+    wider = case.X0 * [1e3, 1, 1]
+    restated = altered(result.certificate, checksums=checksums(wider, case.y))
+    assert bl.check_bound(restated, wider, case.y) == -np.inf
 
 
 @pytest.mark.parametrize("kind", ["frobenius", "rows", "box"])

@@ -9,7 +9,16 @@ import numpy as np
 
 from bilevel import solvers
 from bilevel.arrays import Array, flatten
-from bilevel.bounds.base import Bound, Certificate, Obstacle, Request, checked_data, obstacle_to
+from bilevel.bounds.base import (
+    Bound,
+    Certificate,
+    Obstacle,
+    Request,
+    checked_data,
+    checksums,
+    obstacle_to,
+    require_checksums,
+)
 from bilevel.bounds.insertion.objective import Insertion, Option
 from bilevel.bounds.insertion.reading import (
     factor_of_training_loss,
@@ -88,6 +97,7 @@ def prove(form: Form, request: Request) -> Certificate | None:
     if not effort - factor * most > -np.inf:
         return None
     data = {
+        "checksums": checksums(insertion.X, insertion.y),
         "loss": learner.row_loss.facts.name,
         "classes": learner.classes,
         "sample_weight": insertion.weights,
@@ -113,6 +123,7 @@ def check(certificate: Certificate, X: Any, y: Any) -> float:
     """Return the lower bound on offset - factor L, for the clean rows alone."""
     data, weights = certificate.data, certificate.sample_weight
     X, y = checked_data(X, y, (len(weights), len(certificate.scales) - 1), certificate.classes)
+    require_checksums(certificate.checksums, X, y)
     options = [Option(int(group), int(place), label) for group, place, label in certificate.options]
     places = range(1 + max(option.region for option in options))
     regions = [

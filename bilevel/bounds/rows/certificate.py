@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from bilevel.bounds.base import Certificate
+from bilevel.bounds.base import Certificate, require_checksums
 from bilevel.bounds.rows.floors import Floors, floors
 from bilevel.bounds.rows.statement import RowProblem
 from bilevel.errors import DataError, InputError
@@ -40,4 +40,5 @@ def check(certificate: Certificate, X: Any, y: Any) -> float:
             f"X has shape {X.shape} and y has {len(y)} rows, but the certificate is for the shape {shape}. "
             "Pass the unattacked data."
         )
+    require_checksums(certificate.checksums, X, y)
     return float(floors(problem, X, y).values.min())

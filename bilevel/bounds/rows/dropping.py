@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bilevel.arrays import Array
-from bilevel.bounds.base import Certificate
+from bilevel.bounds.base import Certificate, checksums
 from bilevel.bounds.rows.certificate import PAIRS, as_certificate
 from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.statement import RowProblem
@@ -54,6 +54,7 @@ def fewest_drops(
     units = np.arange(len(X)) if goal.units is None else goal.units
     rows = np.argsort(units, kind="stable")[np.count_nonzero(units < 0) :]
     columns = [np.zeros((len(X), 0)) if effect.columns is None else effect.values for effect in goal.effects]
+    labels = 2.0 * (y > 0) - 1 if goal.loss == "logistic" else y
     problem = RowProblem(
         loss=goal.loss,
         weights=weights,
@@ -70,7 +71,7 @@ def fewest_drops(
         effect_codes=np.array([effect.codes for effect in goal.effects], dtype=int).reshape(-1, len(X)),
         effect_columns=np.hstack([np.zeros((len(X), 0)), *columns]),
         effect_widths=np.array([own.shape[1] for own in columns], dtype=int),
+        checksums=checksums(X, labels),
         **({} if goal.errors is None else goal.errors._asdict()),
     )
-    labels = 2.0 * (y > 0) - 1 if goal.loss == "logistic" else y
     return as_certificate(problem, floors(problem, X, labels, is_expired))

@@ -28,6 +28,7 @@ class RowProblem:
         point: For the logistic loss, the θ about which it is expanded. The clean fit gives the best bound.
         has_soft_labels: Whether that loss's clean labels are numbers in [-1, 1], and not two classes.
         effect_codes, effect_columns, effect_widths: Fixed effects; see `effects`.
+        checksums: Those of the clean X and y, for a certificate.
         multiples: If given, each goal gains `multiples[k]` times the standard error of its c·θ.
         clusters: The clusters of that error's sandwich; None for the classical error.
     """
@@ -51,6 +52,7 @@ class RowProblem:
     effect_codes: Array = field(default_factory=lambda: np.zeros((0, 0), dtype=int))
     effect_columns: Array = field(default_factory=lambda: np.zeros((0, 0)))
     effect_widths: Array = field(default_factory=lambda: np.zeros(0, dtype=int))
+    checksums: Array | None = None
     multiples: Array | None = None
     clusters: Array | None = None
 

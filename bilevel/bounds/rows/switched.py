@@ -3,7 +3,7 @@
 import numpy as np
 
 from bilevel.arrays import Array, unflatten
-from bilevel.bounds.base import Bound, Certificate, Request
+from bilevel.bounds.base import Bound, Certificate, Request, checksums
 from bilevel.bounds.rows.certificate import NAME, PAIRS, THOROUGH_PAIRS, as_certificate, check
 from bilevel.bounds.rows.floors import floors
 from bilevel.bounds.rows.statement import RowProblem
@@ -47,6 +47,7 @@ def row_problem(
         ridge=learner.ridge,
         point=theta[is_fitted],
         has_soft_labels=learner.classes is not None and bool(np.any(np.abs(rows.base.data.y) != 1)),
+        checksums=checksums(rows.X, rows.base.data.y),
     )
 
 

@@ -88,6 +88,8 @@ def test_a_damaged_certificate_or_other_data_are_refused():
             bl.check_bound(replace(certificate, data={**certificate.data, **change}), X, y)
     with pytest.raises(bl.DataError, match="unattacked data"):
         bl.check_bound(certificate, X[1:], y[1:])
+    with pytest.raises(bl.DataError, match="y differs"):
+        bl.check_bound(certificate, X, y[::-1])
     with pytest.raises(bl.DataError, match="3 classes"):
         bl.check_bound(certificate, X, np.arange(ROWS) % 3)
 
