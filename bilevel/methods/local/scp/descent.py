@@ -61,7 +61,7 @@ class ScpDescent:
     """
 
     def __init__(self, first: Iterate, budget: StepBudget, levels: int = 0) -> None:
-        if any(np.isnan(part).any() for part in (first.risk, *first.levels)):
+        if np.isnan(first.risk) or any(np.isnan(level).any() for level in first.levels):
             raise SolverError("The risk or a constraint is undefined here. Give a start= inside its domain.")
         self.budget, self.run, self.levels = budget, budget.run, levels
         self.stepper = choose_stepper(first.model, self.run.solver)
