@@ -26,7 +26,7 @@ class FeatureEdits:
     """A problem whose objective is at least risk(θ) + `offset` + `price` E ** `power`.
 
     E is Σ (v - centre)² / (2 freedom) over the leader's variables v. In terms of the features it is
-    Σ (X - X0)[i, j]² / (2 mobility[i] column_mobility[j]).
+    Σ (X - X0)[i, j]² / (2 inverse_cost[i] inverse_column_cost[j]).
 
     Attributes:
         power: 1/2 for a Frobenius norm, else 1.
@@ -37,8 +37,8 @@ class FeatureEdits:
     learner: Learner
     centre: Point
     freedom: Point
-    mobility: Array
-    column_mobility: Array
+    inverse_cost: Array
+    inverse_column_cost: Array
     power: float
     price: float
 
@@ -69,7 +69,7 @@ class FeatureEdits:
     @cached_property
     def statement(self) -> dict[str, Any]:
         """The learner and the effort, for a certificate. A row or column that is fixed costs infinity."""
-        learner, moves, inserted = self.learner, self.mobility > 0, None
+        learner, moves, inserted = self.learner, self.inverse_cost > 0, None
         if (
             not self.price
             and sum(map(np.size, self.centre.values())) <= learner.X.expression.size / 2
@@ -85,8 +85,10 @@ class FeatureEdits:
             "fit_intercept": learner.fit_intercept,
             "classes": learner.classes,
             "sample_weight": np.array(learner.sample_weight.value({})),
-            "row_costs": np.where(self.mobility > 0, reciprocal(2 * self.mobility), np.inf),
-            "column_costs": np.where(self.column_mobility > 0, reciprocal(self.column_mobility), np.inf),
+            "row_costs": np.where(self.inverse_cost > 0, reciprocal(2 * self.inverse_cost), np.inf),
+            "column_costs": np.where(
+                self.inverse_column_cost > 0, reciprocal(self.inverse_column_cost), np.inf
+            ),
             "offset": self.offset,
             "price": self.price,
             "power": self.power,
@@ -141,11 +143,11 @@ def read_edits(form: Form) -> FeatureEdits:
         raise Obstacle("a term of the objective mixes the model with the leader's variables")
     squares, power, price = _read_effort(form)
     centre, freedom = _read_freedom(form, squares)
-    mobility = _read_mobility(learner.X.current_map(), freedom)
-    if not np.any(mobility[0] * learner.sample_weight.value({})):
+    inverse_cost = _read_inverse_costs(learner.X.current_map(), freedom)
+    if not np.any(inverse_cost[0] * learner.sample_weight.value({})):
         raise Obstacle("every row that may be edited has weight 0")
     freedom = {variable: np.where(np.isinf(part), 0.0, part) for variable, part in freedom.items()}
-    return FeatureEdits(form, learner, centre, freedom, *mobility, power, price)
+    return FeatureEdits(form, learner, centre, freedom, *inverse_cost, power, price)
 
 
 def _read_effort(form: Form) -> tuple[list[WeightedDistance], float, float]:
@@ -187,7 +189,7 @@ def _read_freedom(form: Form, squares: list[WeightedDistance]) -> tuple[Point, P
     return centres, freedom
 
 
-def _read_mobility(features: AffineMap, freedom: Mapping[cp.Variable, Array]) -> tuple[Array, Array]:
+def _read_inverse_costs(features: AffineMap, freedom: Mapping[cp.Variable, Array]) -> tuple[Array, Array]:
     """Return κ and ω, whose outer product is the freedom of each entry of X."""
     spread = features.spread({v: np.where(np.isinf(part), 0.0, part) for v, part in freedom.items()})
     if spread is None:

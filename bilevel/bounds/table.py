@@ -24,8 +24,8 @@ class EditTable:
         loss: "hinge", "logistic" or "squared".
         signs: y.
         caps: c, which for a classifier is C times the sample weight.
-        mobility: κ, which is 0 for a row that may not be edited.
-        column_mobility: ω, which is 0 for a column that may not be edited.
+        inverse_cost: κ, which is 0 for a row that may not be edited.
+        inverse_column_cost: ω, which is 0 for a column that may not be edited.
         ridge: ρ, which is 1 for a classifier.
         responses: Those of least squares, whose loss is (p - response)² / 2.
         width: If not 0, the α of an SVM's row that may not be edited is the smooth c σ((1 - p) / width).
@@ -35,8 +35,8 @@ class EditTable:
     X: Array
     signs: Array
     caps: Array
-    mobility: Array
-    column_mobility: Array
+    inverse_cost: Array
+    inverse_column_cost: Array
     has_intercept: bool
     ridge: float = 1.0
     responses: Array | None = None
@@ -64,13 +64,13 @@ class EditTable:
 
     def inner(self, a: Array, b: Array) -> float:
         """Return Σ ω a b."""
-        return float((self.column_mobility * a) @ b)
+        return float((self.inverse_column_cost * a) @ b)
 
     def take(self, index: Array | slice) -> "EditTable":
         """Return some of the rows."""
-        X, signs, caps, mobility = (a[index] for a in (self.X, self.signs, self.caps, self.mobility))
+        X, signs, caps, inverse_cost = (a[index] for a in (self.X, self.signs, self.caps, self.inverse_cost))
         responses = None if self.responses is None else self.responses[index]
-        return replace(self, X=X, signs=signs, caps=caps, mobility=mobility, responses=responses)
+        return replace(self, X=X, signs=signs, caps=caps, inverse_cost=inverse_cost, responses=responses)
 
     def slices(self) -> Iterator[slice]:
         """Yield the rows' positions in order, a block at a time."""
@@ -82,9 +82,9 @@ class EditTable:
         return map(self.take, self.slices())
 
     @cached_property
-    def typical_mobility(self) -> float:
+    def typical_inverse_cost(self) -> float:
         """The median κ of the rows that may be edited."""
-        return float(np.median(self.mobility[self.mobility > 0]))
+        return float(np.median(self.inverse_cost[self.inverse_cost > 0]))
 
     @cached_property
     def sample(self) -> Array:
@@ -96,19 +96,19 @@ class EditTable:
 
         Moves along ωv change Σ α z and no margin. `residual` has shape (..., d).
         """
-        w = w * (self.column_mobility > 0)
+        w = w * (self.inverse_column_cost > 0)
         along = np.multiply.outer(residual @ w * reciprocal(self.inner(w, w)), w)
-        return residual * reciprocal(self.column_mobility) - along
+        return residual * reciprocal(self.inverse_column_cost) - along
 
     @cached_property
     def locked(self) -> Array:
         """The columns of (z, y) that no edit changes, shape (n, k). α alone must meet their equations."""
         ones = np.ones((len(self.X), int(self.has_intercept)))
-        return np.hstack([self.X[:, self.column_mobility == 0], ones]) * self.signs[:, None]
+        return np.hstack([self.X[:, self.inverse_column_cost == 0], ones]) * self.signs[:, None]
 
     def locked_sums(self, theta: Array) -> Array:
         """Return what α @ `locked` must be."""
-        return np.append(theta[:-1][self.column_mobility == 0], np.zeros(int(self.has_intercept)))
+        return np.append(theta[:-1][self.inverse_column_cost == 0], np.zeros(int(self.has_intercept)))
 
 
 def reciprocal(values: ArrayLike) -> Array:

@@ -15,15 +15,15 @@ def random_rows(seed, count=60):
     rng = np.random.default_rng(seed)
     w, v = rng.normal(size=(2, 3)) * 10 ** rng.uniform(-1, 1, (2, 1))
     margin, score = rng.normal(size=(2, count)) * 10 ** rng.uniform(-1, 1.3, (2, count))
-    cap, mobility = 10 ** rng.uniform(-2, 1, (2, count))
-    return RowProblems(margin, score, cap, mobility, w @ w, v @ w, v @ v), w, v
+    cap, inverse_cost = 10 ** rng.uniform(-2, 1, (2, count))
+    return RowProblems(margin, score, cap, inverse_cost, w @ w, v @ w, v @ v), w, v
 
 
 def lagrangian(rows, w, v, p, alpha):
     """Return |u|²/2κ + α(s + v·u) for the best move u to margin p, which is -καv projected onto it."""
-    free = -(rows.mobility * alpha)[..., None] * v
+    free = -(rows.inverse_cost * alpha)[..., None] * v
     u = free + (p - rows.margin - free @ w)[..., None] * w / (w @ w)
-    return np.sum(u**2, axis=-1) / (2 * rows.mobility) + alpha * (rows.score + u @ v)
+    return np.sum(u**2, axis=-1) / (2 * rows.inverse_cost) + alpha * (rows.score + u @ v)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -64,8 +64,8 @@ def test_the_hinge_bound_is_below_every_state_of_a_row(seed):
 @pytest.mark.parametrize("columns", [[1, 1, 1], [1, 0.2, 0]])
 def test_the_duals_derivatives_match_finite_differences(loss, columns):
     (X, y), rng = blobs(0, 50, 3), np.random.default_rng(1)
-    mobility = rng.uniform(0.5, 2, 50) * (np.arange(50) > 5)
-    table = EditTable(loss, X, y, rng.uniform(0.5, 2, 50), mobility, np.array(columns, dtype=float), True)
+    inverse_cost = rng.uniform(0.5, 2, 50) * (np.arange(50) > 5)
+    table = EditTable(loss, X, y, rng.uniform(0.5, 2, 50), inverse_cost, np.array(columns, dtype=float), True)
     theta, prices = rng.normal(size=(2, 4))
     here = dual.evaluate(table, theta, prices, 0.3)
     for j, step in enumerate(1e-6 * np.eye(4)):

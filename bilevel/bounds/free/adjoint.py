@@ -49,8 +49,8 @@ def find_adjoint(
         steepness = alpha * expit(margins)
     else:
         alpha, steepness = table.caps * (table.responses - margins), table.caps
-    w, kappa = np.append(theta[:-1], 0.0), table.mobility
-    omega = np.append(table.column_mobility, 0.0)
+    w, kappa = np.append(theta[:-1], 0.0), table.inverse_cost
+    omega = np.append(table.inverse_column_cost, 0.0)
     inverse = _inverse_hessian(attacked, steepness)
     # A move u changes Σ α (z + u, y) by α u - |α'| (w·u)(z + u, y).
     crossed = np.outer(attacked.total(kappa * alpha * steepness), omega * w)
@@ -128,12 +128,12 @@ def squares_multipliers(
     """Yield the multipliers for several τ and γ; then the best that `trials` more find, with ν scaled too."""
     table, goals = lagrangian.table, lagrangian.goals
     omega, w = lagrangian.padded(goals.origin)
-    k, alpha = table.mobility / adjoint.price, table.caps * (table.responses - adjoint.margins)
+    k, alpha = table.inverse_cost / adjoint.price, table.caps * (table.responses - adjoint.margins)
     inverse = _inverse_hessian(table, table.caps)
     # About here the curvature 2τH - τ² Σ k α² ω peaks in its weakest direction, and the rows are convex.
     weakest = np.linalg.eigvalsh(inverse * np.sqrt(np.outer(omega, omega)))[-1]
     typical = 1 / (weakest * (k @ alpha**2) + np.max(k * table.caps) * (omega * w @ w))
-    units = [1, typical, typical * np.max(table.caps * table.mobility), 1]
+    units = [1, typical, typical * np.max(table.caps * table.inverse_cost), 1]
 
     def multipliers(logs: Array) -> Multipliers:
         share, tau, gamma, shrink = np.exp(logs) * units

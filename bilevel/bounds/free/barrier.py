@@ -52,7 +52,7 @@ class Barrier:
         alpha = table.caps * (0.01 + 0.98 * expit((table.loss == "hinge") - lagrangian.margins))
         totals = np.where(table.signs > 0, alpha @ (table.signs > 0), alpha @ (table.signs < 0))
         alpha *= totals.min() / totals
-        spread = omega.max() * table.mobility @ alpha**2 + np.max(table.mobility * table.caps) * (
+        spread = omega.max() * table.inverse_cost @ alpha**2 + np.max(table.inverse_cost * table.caps) * (
             omega * w @ w
         )
         tau = price / (2 * spread)
@@ -155,7 +155,7 @@ class Barrier:
             return None
         if table.loss == "logistic":
             curvature = tau / table.caps * least_logistic_curvature(pi / (tau * table.caps))
-        k, basis = table.mobility / effort_weight, self.lagrangian.goals.basis
+        k, basis = table.inverse_cost / effort_weight, self.lagrangian.goals.basis
         if not (spare := curvature - k * table.inner(v[:-1], v[:-1])).min() > 0:
             return None
         factors = np.concatenate([[tau, np.sum(k * pi**2 * curvature / spare)], mu])

@@ -113,12 +113,12 @@ class Lagrangian:
 
     def padded(self, *vectors: Array) -> list[Array]:
         """Return ω, then each vector, all with d + 1 entries of which the last is 0."""
-        return [np.append(self.table.column_mobility, 0.0), *(each * self._is_weight for each in vectors)]
+        return [np.append(self.table.inverse_column_cost, 0.0), *(each * self._is_weight for each in vectors)]
 
     def expand(self, multipliers: Multipliers, rows: Parabolas) -> Expansion:
         """Return L as a quadratic around the origin."""
         table, goals, tau, mu = self.table, self.goals, multipliers.tau, multipliers.mu
-        pi, alpha, k = rows.pi, rows.alpha, table.mobility / self.effort_weight(multipliers)
+        pi, alpha, k = rows.pi, rows.alpha, table.inverse_cost / self.effort_weight(multipliers)
         omega, v, w = self.padded(multipliers.v, goals.origin)
         vv, vw, ww = omega * v @ v, omega * v @ w, omega * w @ w
         scores, spread = table.margins(multipliers.v), k @ pi**2
@@ -144,7 +144,7 @@ class Lagrangian:
         Hessian is returned, large enough to cover the rest.
         """
         table, goals, tau, mu = self.table, self.goals, multipliers.tau, multipliers.mu
-        alpha, k = np.abs(rows.alpha), table.mobility / self.effort_weight(multipliers)
+        alpha, k = np.abs(rows.alpha), table.inverse_cost / self.effort_weight(multipliers)
         pi, (n, d) = np.abs(rows.pi) + tau * alpha, table.X.shape
         omega, v, w = self.padded(np.abs(multipliers.v), np.abs(goals.origin))
         vv, vw, ww = omega * v @ v, omega * v @ w, omega * w @ w
@@ -211,4 +211,4 @@ def _limits_of_any_fit(table: EditTable) -> tuple[float, float, float]:
     squares = np.einsum("ij,ij->i", table.X, table.X)
     longest = np.quantile(squares, 1 - share / 5, weights=table.caps, method="inverted_cdf")
     intercept = math.sqrt(support * longest) + np.log(8 / share) + 1
-    return support, 2 * intercept**2, 4 * support * table.mobility.max() * table.column_mobility.max()
+    return support, 2 * intercept**2, 4 * support * table.inverse_cost.max() * table.inverse_column_cost.max()

@@ -148,7 +148,7 @@ def _row_derivatives(table: EditTable, weight: float, state: Array) -> tuple[Arr
 def _row_gradient(table: EditTable, weight: float, *state: Array) -> Array:
     """Return the gradient of a row's term of L, its barriers, and -V/2 times its term of q."""
     pi, curvature, alpha, m, s, tau, vv, effort_weight, vw, ww, V = state
-    c, k = table.caps, table.mobility / effort_weight
+    c, k = table.caps, table.inverse_cost / effort_weight
     if table.loss == "hinge":
         p, by_alpha = np.ones(len(c)), curvature * (alpha - c / 2) - tau
     else:

@@ -56,9 +56,9 @@ class SquaresLagrangian(Lagrangian):
         """Return each square's weight, its ξ at u = k (αv + πw), and the slopes of that in α and in -θ."""
         table, gamma = self.table, max(multipliers.gamma, 0.0)
         omega, v, w = self.padded(multipliers.v, self.goals.origin)
-        k, vw, ww = table.mobility / self.effort_weight(multipliers), omega * v @ w, omega * w @ w
+        k, vw, ww = table.inverse_cost / self.effort_weight(multipliers), omega * v @ w, omega * w @ w
         # A row that cannot move has ξ = 0, and may take any weight.
-        kappa = np.where(table.mobility > 0, table.mobility, table.typical_mobility / 100)
+        kappa = np.where(table.inverse_cost > 0, table.inverse_cost, table.typical_inverse_cost / 100)
         xi = multipliers.rows[0] - self.margins - k * (rows.alpha * vw + rows.pi * ww)
         by_theta = np.column_stack([table.X, np.ones(len(k))]) + np.outer(k * rows.pi, omega * w)
         return gamma / (kappa + gamma * k * ww), xi, -1 / table.caps - k * vw, by_theta

@@ -43,10 +43,10 @@ class Dual(NamedTuple):
 
 def first_temperature(table: EditTable, theta: Array) -> float:
     """Return the cost of moving one row's margin by about a half."""
-    ww, is_editable = table.inner(theta[:-1], theta[:-1]), table.column_mobility > 0
+    ww, is_editable = table.inner(theta[:-1], theta[:-1]), table.inverse_column_cost > 0
     reach = 1 / ww if ww else np.inf
-    spread = np.mean(np.var(table.sample, axis=0)[is_editable] / table.column_mobility[is_editable])
-    return float(min(reach, 10 * spread or 1.0) / (8 * table.typical_mobility))
+    spread = np.mean(np.var(table.sample, axis=0)[is_editable] / table.inverse_column_cost[is_editable])
+    return float(min(reach, 10 * spread or 1.0) / (8 * table.typical_inverse_cost))
 
 
 def choices(table: EditTable, rows: RowProblems, temperature: float) -> tuple[Branch, Branch, Array]:
@@ -62,7 +62,7 @@ def evaluate(
 ) -> Dual:
     """Return the softened g and its derivatives in O(nd²) time; in O(nd) without a usable `curvature`."""
     w, v = theta[:-1], prices[:-1]
-    omega = np.append(table.column_mobility, 0.0)
+    omega = np.append(table.inverse_column_cost, 0.0)
     # Every row moves in the plane of ωv and ωw.
     plane = omega * [prices, theta]
     flat = np.diag(omega) - np.outer(plane[1], plane[1]) * reciprocal(table.inner(w, w))
@@ -73,21 +73,21 @@ def evaluate(
         first, second, share = choices(block, rows, temperature)
         hard += np.minimum(first.value, second.value).sum()
         softening += temperature * np.log(np.maximum(share, 1 - share)).sum()
-        mobility, directions = rows.mobility, []
+        inverse_cost, directions = rows.inverse_cost, []
         for branch, weight in ((first, 1 - share), (second, share)):
-            alpha, margin_price, moved = branch.alpha, branch.margin_price, weight * mobility
+            alpha, margin_price, moved = branch.alpha, branch.margin_price, weight * inverse_cost
             squares, mixed = moved @ alpha**2, moved @ (alpha * margin_price)
             gradient = gradient + [-squares, mixed] @ plane
             by_theta = by_theta + [mixed, -(moved @ margin_price**2)] @ plane
             matrix += squares * flat
             # The derivative in p of α(z + u, y), as amounts of (z, y), v and w.
-            bend = mobility * branch.slope
+            bend = inverse_cost * branch.slope
             along = bend * margin_price + alpha * (1 + bend * rows.vw) * reciprocal(rows.ww)
             directions.append((weight * branch.inverse_curvature, branch.slope, -2 * alpha * bend, along))
         jump = second.alpha - first.alpha
-        along = mobility * (second.alpha * second.margin_price - first.alpha * first.margin_price)
+        along = inverse_cost * (second.alpha * second.margin_price - first.alpha * first.margin_price)
         variance = share * (1 - share)
-        against = -mobility * jump * (second.alpha + first.alpha)
+        against = -inverse_cost * jump * (second.alpha + first.alpha)
         directions.append((variance * (variance > 1e-10) / temperature, jump, against, along))
         gradient += block.total(first.alpha + share * jump)
         by_theta -= block.total(first.margin_price + share * (second.margin_price - first.margin_price))
@@ -113,10 +113,10 @@ def _gram(block: EditTable, plane: Array, weight: Array, own: Array, of_v: Array
 
 def solve_curvature(table: EditTable, dual: Dual, right: Array) -> Array:
     """Return curvature⁻¹ right. The curvature gets a floor, since g is linear wherever no row is in doubt."""
-    diagonal, w, omega = np.diag(dual.curvature), dual.theta[:-1], np.append(table.column_mobility, 0.0)
+    diagonal, w, omega = np.diag(dual.curvature), dual.theta[:-1], np.append(table.inverse_column_cost, 0.0)
     squares = np.append(np.mean(table.sample**2, axis=0), 1.0)
     locked = np.where(squares > 0, squares, 1.0) * max(table.inner(w, w), 1e-6)
-    floor = 1e-10 * table.caps.max() ** 2 * table.typical_mobility * np.where(omega > 0, omega, locked)
+    floor = 1e-10 * table.caps.max() ** 2 * table.typical_inverse_cost * np.where(omega > 0, omega, locked)
     return np.linalg.solve(dual.curvature + np.diag(1e-13 * diagonal + floor), right)
 
 

@@ -21,14 +21,14 @@ def branches(rows: RowProblems, slack: Array | float = 0.0) -> tuple[Branch, Bra
     On the margin φ is concave in α, so no α between the two is better than both.
     """
     margin_cost, zero = rows.margin_cost, np.zeros(len(rows.margin))
-    drift = rows.mobility * rows.cap * rows.vw
+    drift = rows.inverse_cost * rows.cap * rows.vw
     out, within = np.maximum(1 - rows.margin, 0), np.minimum(1 - rows.margin + drift, 0)
     values = [margin_cost * out**2 / 2, rows.base(rows.cap) + margin_cost * within**2 / 2]
     if not margin_cost.all():
         least, greatest = multiplier_range(rows.margin, rows.cap, slack)
         values[0][(margin_cost == 0) & (least > 0)] = np.inf
         values[1][(margin_cost == 0) & (greatest == 0)] = np.inf
-    inverse_curvature = rows.mobility * rows.ww * (within == 0)
+    inverse_curvature = rows.inverse_cost * rows.ww * (within == 0)
     return (
         Branch(values[0], rows.margin + out, zero, zero, margin_cost * out, zero),
         Branch(
@@ -40,7 +40,7 @@ def branches(rows: RowProblems, slack: Array | float = 0.0) -> tuple[Branch, Bra
 def smoothed_branches(rows: RowProblems, width: float) -> tuple[Branch, Branch]:
     """Return `branches`, but with α = c σ((1 - m) / width) for the rows that may not be edited."""
     first, second = branches(rows)
-    is_fixed, share = rows.mobility == 0, expit((1 - rows.margin) / width)
+    is_fixed, share = rows.inverse_cost == 0, expit((1 - rows.margin) / width)
     alpha = rows.cap * share
     smooth = first._replace(
         value=alpha * rows.score, alpha=alpha, margin_price=alpha * (1 - share) * rows.score / width

@@ -83,12 +83,12 @@ def lower_bounds(rows: RowProblems, slack: Array) -> Array:
 
 def _expand(rows: RowProblems, p: Array) -> tuple[Branch, Array]:
     """Return the row's state at margin p, and φ'(p)."""
-    share, margin_cost, drift = expit(-p), rows.margin_cost, rows.mobility * rows.vw
+    share, margin_cost, drift = expit(-p), rows.margin_cost, rows.inverse_cost * rows.vw
     alpha = rows.cap * share
     slope, excess = alpha * (share - 1), p - rows.margin + drift * alpha
     margin_price = margin_cost * excess
-    by_alpha = rows.score - rows.mobility * rows.vv * alpha + drift * margin_price
-    curvature = slope * ((2 * share - 1) * by_alpha - rows.mobility * rows.vv * slope)
+    by_alpha = rows.score - rows.inverse_cost * rows.vv * alpha + drift * margin_price
+    curvature = slope * ((2 * share - 1) * by_alpha - rows.inverse_cost * rows.vv * slope)
     curvature += margin_cost * (1 + drift * slope) ** 2
     inverse_curvature = reciprocal(np.maximum(curvature, 1e-6 * margin_cost) * (margin_cost > 0))
     # For a row that is held, -λ is still the derivative of its value in m.
@@ -103,9 +103,9 @@ def _bracket(rows: RowProblems) -> tuple[Array, Array]:
     `base` is concave in α, so it is at least its value at 0 or c. The rest of φ is a square, which at the
     minimiser cannot exceed φ(m) less that floor.
     """
-    alpha, drift = rows.cap * expit(-rows.margin), rows.mobility * rows.vw
+    alpha, drift = rows.cap * expit(-rows.margin), rows.inverse_cost * rows.vw
     room = np.maximum(rows.base(alpha) - np.minimum(rows.base(rows.cap), 0), 0)
-    reach = np.sqrt(2 * rows.mobility * rows.ww * room + (drift * alpha) ** 2) * (1 + 1e-9)
+    reach = np.sqrt(2 * rows.inverse_cost * rows.ww * room + (drift * alpha) ** 2) * (1 + 1e-9)
     most = drift * rows.cap
     return rows.margin - reach - np.maximum(most, 0), rows.margin + reach - np.minimum(most, 0)
 
@@ -119,7 +119,7 @@ def _least_curvature(rows: RowProblems, lower: Array, upper: Array) -> Array:
     nearest = expit(-np.abs(np.clip(0.0, lower, upper)))
     steep = nearest * (1 - nearest)
     q = rows.vw / rows.ww if rows.ww else 0.0
-    sideways = rows.mobility * rows.cap * max(rows.vv - q * rows.vw, 0.0)
+    sideways = rows.inverse_cost * rows.cap * max(rows.vv - q * rows.vw, 0.0)
     ends = [rows.score + q * (end - rows.margin) for end in (lower, upper)]
     factor = np.maximum(np.maximum(*ends), sideways - np.minimum(*ends))
     bend = np.minimum(steep, _MOST_SECOND_DERIVATIVE) * factor + steep * (2 * max(q, 0.0) + sideways * steep)

@@ -58,7 +58,7 @@ def refute(edits: FeatureEdits, models: Models, stop: Callable[[], bool]) -> Cer
     """Return a proof that the pinned `coef` is unreachable, if one is found."""
     table, theta, any_intercept = edits.table, models.origin, not models.is_pinned
     ray = refutation(table, theta, any_intercept)
-    if ray is None and not table.column_mobility.all():
+    if ray is None and not table.inverse_column_cost.all():
         dual = next(anneal(table, theta, 1.0, stop))
         ray = refutation_from_prices(table, theta, dual.prices, any_intercept)
     return None if ray is None else certify(edits, models, "infeasible", ray)
@@ -124,10 +124,10 @@ def least_effort(table: EditTable, theta: Array, prices: Array) -> float:
             block.margin_sizes(np.column_stack([theta, prices])),
         )
         least = LOSSES[table.loss].lower_bounds(rows, unit * sizes[:, 0])
-        priced = rows.cap * (sizes[:, 1] + rows.mobility * rows.cap * rows.vv)
+        priced = rows.cap * (sizes[:, 1] + rows.inverse_cost * rows.cap * rows.vv)
         # κ|w|²λ²/2 is φ less its other terms, which bounds |λ| at the minimiser.
         margin_price = np.sqrt(2 * rows.margin_cost * (np.abs(least) + priced))
-        lengths = 1 + sizes[:, 0] + rows.mobility * rows.cap * table.inner(abs(v), abs(w))
+        lengths = 1 + sizes[:, 0] + rows.inverse_cost * rows.cap * table.inner(abs(v), abs(w))
         parts.append(math.fsum(least - unit * (np.abs(least) + priced + margin_price * lengths)))
     return math.fsum(parts)
 

@@ -24,7 +24,7 @@ class RowProblems(NamedTuple):
     margin: Array
     score: Array
     cap: Array
-    mobility: Array
+    inverse_cost: Array
     ww: float
     vw: float
     vv: float
@@ -34,21 +34,21 @@ class RowProblems(NamedTuple):
         """Return each row's problem at θ and ν."""
         w, v = theta[:-1], prices[:-1]
         products = table.inner(w, w), table.inner(v, w), table.inner(v, v)
-        return cls(table.margins(theta), table.margins(prices), table.caps, table.mobility, *products)
+        return cls(table.margins(theta), table.margins(prices), table.caps, table.inverse_cost, *products)
 
     def take(self, index: Array) -> "RowProblems":
         """Return the problems of some rows."""
-        m, s, c, mobility = (part[index] for part in self[:4])
-        return RowProblems(m, s, c, mobility, self.ww, self.vw, self.vv)
+        m, s, c, inverse_cost = (part[index] for part in self[:4])
+        return RowProblems(m, s, c, inverse_cost, self.ww, self.vw, self.vv)
 
     @property
     def margin_cost(self) -> Array:
         """1 / (κ |w|²), the cost of margin; 0 for a row whose margin cannot move."""
-        return reciprocal(self.mobility * self.ww)
+        return reciprocal(self.inverse_cost * self.ww)
 
     def base(self, alpha: Array) -> Array:
         """Return the part of φ that does not involve λ."""
-        return alpha * (self.score - self.mobility * alpha * (self.vv / 2))
+        return alpha * (self.score - self.inverse_cost * alpha * (self.vv / 2))
 
 
 class Branch(NamedTuple):

@@ -20,9 +20,9 @@ class Support:
     """
 
     def __init__(self, table: EditTable, theta: Array, any_intercept: bool) -> None:
-        w, is_fixed = theta[:-1], table.column_mobility == 0
+        w, is_fixed = theta[:-1], table.inverse_column_cost == 0
         self.loss, self.sums = LOSSES[table.loss], np.concatenate([[w @ w], -w[is_fixed], [0.0]])
-        moves = (table.mobility * table.inner(w, w) > 0) | any_intercept
+        moves = (table.inverse_cost * table.inner(w, w) > 0) | any_intercept
         locked = np.column_stack([table.X[:, is_fixed], np.ones(len(moves))]) * table.signs[:, None]
         if is_fixed.any():
             self.moving, self.caps = locked[moves], table.caps[moves]
@@ -55,7 +55,7 @@ def refutation(table: EditTable, theta: Array, any_intercept: bool = False) -> A
 
     The excess is concave, so the search is exhaustive unless columns are fixed; their β is left at 0.
     """
-    support, unused = Support(table, theta, any_intercept), np.zeros(np.sum(table.column_mobility == 0))
+    support, unused = Support(table, theta, any_intercept), np.zeros(np.sum(table.inverse_column_cost == 0))
 
     def ray(gamma: float, beta: float) -> Array:
         return np.concatenate([[gamma], unused, [beta]])
@@ -73,5 +73,5 @@ def refutation_from_prices(
     """Return (γ, β) that prove θ unreachable, read off prices that grow without end, or None."""
     w, v = theta[:-1], prices[:-1]
     gamma = max(0.0, float(-table.inner(v, w) * reciprocal(table.inner(w, w))))
-    ray = np.append(gamma, (prices + gamma * theta)[np.append(table.column_mobility == 0, True)])
+    ray = np.append(gamma, (prices + gamma * theta)[np.append(table.inverse_column_cost == 0, True)])
     return ray if Support(table, theta, any_intercept).excess(ray) > 0 else None

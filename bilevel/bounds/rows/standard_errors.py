@@ -30,7 +30,7 @@ class _Moves(NamedTuple):
 
     phi: float
     psi: float
-    bend: float = 0.0
+    drift: float = 0.0
 
 
 def classical(

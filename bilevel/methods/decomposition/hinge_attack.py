@@ -56,7 +56,7 @@ class _MultiplierDescent:
         self.is_open = whole.movable | (least < greatest)
         self.regret = np.where(self.is_open, np.abs(high.value - low.value), np.inf)
         self.by_regret = np.argsort(self.regret, kind="stable")[: self.is_open.sum()]
-        self.locked_prices = dual.prices[np.append(table.column_mobility == 0, table.has_intercept)]
+        self.locked_prices = dual.prices[np.append(table.inverse_column_cost == 0, table.has_intercept)]
 
     def rounded(self) -> Array:
         """Return the α of the soft minimum, rounded to 0 or c in all but the most doubtful rows."""
@@ -83,7 +83,7 @@ class _MultiplierDescent:
     def balanced(self, alpha: Array, order: Array) -> Array:
         """Meet the equations that involve no edit by changing as few rows as it takes, in the given order."""
         table, alpha = self.table, _round_to_limits(alpha, self.table.caps)
-        if not table.column_mobility.all():
+        if not table.inverse_column_cost.all():
             return self._balanced_by_program(alpha, order)
         excess = alpha @ table.signs * table.has_intercept
         ends = np.where(table.signs[order] * excess > 0, 0.0, table.caps[order])
@@ -147,7 +147,7 @@ class _MultiplierDescent:
 
         Without them, `test_the_svm_search_on_its_own` misses by almost a half.
         """
-        if not part.table.column_mobility.all():
+        if not part.table.inverse_column_cost.all():
             return alpha  # No pair keeps the equations of fixed columns too.
         size, caps = len(alpha), part.table.caps
         moves = np.diag(part.table.signs)

@@ -37,7 +37,7 @@ def attacks(
         if found is not None and found.cost < least:
             best, least = p, found.cost
         yield found
-        start, rows = best.copy(), rng.choice(np.flatnonzero(table.mobility), 2)
+        start, rows = best.copy(), rng.choice(np.flatnonzero(table.inverse_cost), 2)
         start[rows] += rng.normal(0, 3, 2) * (model.reach[rows] > 0)
 
 
@@ -48,16 +48,16 @@ class _Margins:
         self.table, self.theta, self.w = table, theta, theta[:-1]
         self.margins, self.ww = table.margins(theta), table.inner(self.w, self.w)
         self.sums = np.append(self.w @ self.w, table.locked_sums(theta))
-        self.reach = np.sqrt(table.mobility * self.ww)
+        self.reach = np.sqrt(table.inverse_cost * self.ww)
 
     def effort(self, p: Array) -> tuple[float, Array, Array]:
         """Return the effort, its gradient in p / reach, and the prices across w."""
         table, alpha = self.table, self.table.caps * expit(-p)
         residual = table.total(alpha)[:-1] - self.w
-        v = table.sideways(residual, self.w) / max(alpha**2 @ table.mobility, 1e-100)
+        v = table.sideways(residual, self.w) / max(alpha**2 @ table.inverse_cost, 1e-100)
         moves = (p - self.margins) * reciprocal(self.reach)
-        by_alpha = table.signs * (table.X @ v) - table.mobility * alpha * table.inner(v, v)
-        cost = (moves @ moves + (alpha**2 @ table.mobility) * table.inner(v, v)) / 2
+        by_alpha = table.signs * (table.X @ v) - table.inverse_cost * alpha * table.inner(v, v)
+        cost = (moves @ moves + (alpha**2 @ table.inverse_cost) * table.inner(v, v)) / 2
         return cost, moves - self.reach * alpha * expit(p) * by_alpha, v
 
     def equations(self, p: Array) -> tuple[Array, Array, Array]:

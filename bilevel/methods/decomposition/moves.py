@@ -19,5 +19,5 @@ class RowMoves(NamedTuple):
 
     def effort_gradient(self, table: EditTable) -> Array:
         """Return (X - X0) / κω."""
-        amounts = np.column_stack([self.shift * reciprocal(table.mobility), -self.alpha])
+        amounts = np.column_stack([self.shift * reciprocal(table.inverse_cost), -self.alpha])
         return (amounts * table.signs[:, None]) @ np.array([self.theta[:-1], self.sideways])

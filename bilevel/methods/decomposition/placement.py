@@ -56,7 +56,7 @@ class Placement:
         #: |w|², and its weighted form, which says how far edits can move a margin.
         self.support, self.ww = float(self.w @ self.w), table.inner(self.w, self.w)
         self.margins = table.margins(theta)
-        self.margin_cost = reciprocal(table.mobility * self.ww)
+        self.margin_cost = reciprocal(table.inverse_cost * self.ww)
         self.movable = self.margin_cost > 0
 
     def interior(self, alpha: Array) -> Array:
@@ -76,7 +76,11 @@ class Placement:
         p = np.where(self.movable, np.where(held | (alpha > 0), 1.0, np.maximum(m, 1)), m)
         slack = np.sum(alpha * p, axis=-1) + others.support - self.support
         free = active = self.movable & ~held & (alpha > 0)
-        inside, compliance, q = table.caps * (1 - m), table.mobility * table.caps**2, np.zeros(slack.shape)
+        inside, compliance, q = (
+            table.caps * (1 - m),
+            table.inverse_cost * table.caps**2,
+            np.zeros(slack.shape),
+        )
         # The slack is convex and piecewise linear in q, so Newton's method from the right is exact.
         while True:
             slope = active @ compliance + others.compliance
@@ -89,10 +93,10 @@ class Placement:
         p -= active * slacks * reciprocal(table.caps)
         is_met = (slack > 0) & (free.any(axis=-1) | (others.compliance > 0))
         residual = (alpha * table.signs) @ table.X + others.total - self.w
-        squares = np.maximum(alpha**2 @ table.mobility + others.squares, 1e-24 * compliance.max())
+        squares = np.maximum(alpha**2 @ table.inverse_cost + others.squares, 1e-24 * compliance.max())
         sideways = table.sideways(residual, self.w) / squares[..., None]
         along = (p - m) ** 2 @ self.margin_cost + others.compliance * q**2 * reciprocal(self.ww)
-        cost = (along + squares * (sideways**2 @ table.column_mobility)) / 2
+        cost = (along + squares * (sideways**2 @ table.inverse_column_cost)) / 2
         shortfall = np.abs(slack) * ~is_met * reciprocal(self.support)
         return Placed(
             cost, p, sideways, q, slack, shortfall, self._pins(alpha, p) if self.unique else p[..., :0]
@@ -122,7 +126,7 @@ class Placement:
         """Return the derivative of the cost in each row's α, for that row on the margin."""
         table, v = self.table, placed.sideways
         along = placed.drift * reciprocal(self.ww) * np.where(self.movable, 1.0, self.margins)
-        return table.signs * (table.X @ v) - table.mobility * alpha * table.inner(v, v) + along
+        return table.signs * (table.X @ v) - table.inverse_cost * alpha * table.inner(v, v) + along
 
     def among(self, work: Array, alpha: Array) -> "Placement":
         """Return the problem of the rows `work`, with the others summed up as they now stand."""
@@ -132,10 +136,10 @@ class Placement:
         active = self.movable & (rest > 0) & (placed.margins < 1)
         others = Others(
             table.total(rest)[:-1],
-            float(rest**2 @ table.mobility),
+            float(rest**2 @ table.inverse_cost),
             float(rest @ np.where(active, 1.0, placed.margins)),
             float((rest * active) @ (1 - self.margins)),
-            float((rest * active) ** 2 @ table.mobility),
+            float((rest * active) ** 2 @ table.inverse_cost),
             np.delete(placed.pins, work, axis=1).min(axis=1, initial=np.inf) if self.unique else np.inf,
         )
         return Placement(table.take(work), self.theta, self.unique, others)

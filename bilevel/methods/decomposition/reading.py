@@ -58,8 +58,8 @@ class Decomposable(FeatureEdits):
     def point(self, attack: RowMoves) -> Point:
         """Return the leader's values that make the attack's edits."""
         point = dict(self.centre)
-        for variable, force in self.learner.X.current_map().pull(attack.effort_gradient(self.table)).items():
-            point[variable] = force * self.freedom[variable]
+        for variable, slope in self.learner.X.current_map().pull(attack.effort_gradient(self.table)).items():
+            point[variable] = slope * self.freedom[variable]
             point[variable] += self.centre[variable]
         return point
 

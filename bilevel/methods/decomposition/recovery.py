@@ -30,7 +30,7 @@ _LOOSE = 1e-2
 #: "scp" also has a try past this distance from the dual. For an SVM, so few rows then move that the dual is a
 #: poor guide (`test_a_planted_edit_of_a_few_rows_is_matched`). For logistic regression it is cheap, and copes
 #: better with columns of very different sizes (`test_a_column_of_unix_times`).
-_WORTH_SCP = {"hinge": 0.2, "logistic": 1e-4}
+_SCP_GAP = {"hinge": 0.2, "logistic": 1e-4}
 
 
 class Recovery:
@@ -101,12 +101,12 @@ class Recovery:
                 self._offer(repair(Responses(form, reading.point(attack)), run.seconds_left))
         # A concave risk, or fixed rows or columns, give the search over models many minima
         # (`test_a_partly_pinned_svm_with_fixed_columns_is_no_worse_than_scp`).
-        is_free = self.table.mobility.all() and self.table.column_mobility.all()
+        is_free = self.table.inverse_cost.all() and self.table.inverse_column_cost.all()
         is_reliable = reading.models.is_pinned or (
             is_free and all(term.is_convex for term in form.risk_terms)
         )
         is_lacking = attack is None or self.best_value > self.value + _LOOSE * attack.cost
-        if is_lacking or not is_reliable or self._is_loose(self.best_value, _WORTH_SCP[self.table.loss]):
+        if is_lacking or not is_reliable or self._is_loose(self.best_value, _SCP_GAP[self.table.loss]):
             if not form.goals and attack is not None and run.best is not None:
                 self._descend(run.best)
             self._descend(run.start)

@@ -43,7 +43,7 @@ def intercepts(reading: Decomposable, theta: Array) -> list[Array]:
     if w.any():
         scores = table.X @ w
         values = -np.append(np.quantile(scores, np.linspace(0, 1, 9)), [scores.min() - 1, scores.max() + 1])
-        if not table.mobility.all():
+        if not table.inverse_cost.all():
             # Few editable rows leave b near the best for the unattacked data, with a fixed row on the margin.
             order = np.argsort(kinks := table.signs - scores)
             best = np.searchsorted(np.cumsum(table.caps[order]), table.caps @ (table.signs > 0))
@@ -110,7 +110,7 @@ def _best_intercept(reading: Decomposable, theta: Array, stop: Callable[[], bool
         return best
 
     # A sample is enough to rank them, unless it may miss the few rows that can move.
-    may_sample = len(table.X) > 2 * _SAMPLE and np.mean(table.mobility > 0) > 0.1
+    may_sample = len(table.X) > 2 * _SAMPLE and np.mean(table.inverse_cost > 0) > 0.1
     if may_sample and (ranked := best_of(_sampled(table), reachable)) is not None:
         reachable = [ranked.theta]
     return best_of(table, reachable)
@@ -122,7 +122,7 @@ def _sampled(table: EditTable) -> EditTable:
         table.take(np.random.default_rng(0).choice(len(table.X), _SAMPLE)),
         len(table.X) / _SAMPLE,
     )
-    return replace(some, caps=some.caps * stands_for, mobility=some.mobility / stands_for)
+    return replace(some, caps=some.caps * stands_for, inverse_cost=some.inverse_cost / stands_for)
 
 
 def onto_margin(reading: Decomposable, theta: Array) -> Iterator[Array]:
@@ -130,7 +130,7 @@ def onto_margin(reading: Decomposable, theta: Array) -> Iterator[Array]:
     yield theta
     table, basis = reading.table, reading.models.basis
     if _stage(table, 0).width:
-        distance = np.where((table.mobility == 0) & (table.caps > 0), 1 - table.margins(theta), np.inf)
+        distance = np.where((table.inverse_cost == 0) & (table.caps > 0), 1 - table.margins(theta), np.inf)
         nearest = np.argsort(np.abs(distance))[: 3 * basis.shape[1]]
         counts = {np.sum(np.abs(distance[nearest]) < reach * _WIDTHS[-1]) for reach in (2, 4, 8)}
         for rows in (nearest[:count] for count in sorted(counts) if count):
@@ -140,7 +140,7 @@ def onto_margin(reading: Decomposable, theta: Array) -> Iterator[Array]:
 
 def _stage(table: EditTable, stage: int) -> EditTable:
     """G jumps where a fixed row crosses an SVM's margin, so the search rounds that step off."""
-    has_steps = table.loss == "hinge" and np.any((table.mobility == 0) & (table.caps > 0))
+    has_steps = table.loss == "hinge" and np.any((table.inverse_cost == 0) & (table.caps > 0))
     return replace(table, width=_WIDTHS[min(stage, len(_WIDTHS) - 1)]) if has_steps else table
 
 

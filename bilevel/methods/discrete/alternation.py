@@ -20,7 +20,7 @@ from bilevel.modelling.switches.links import continuous_variables, given_integer
 from bilevel.modelling.switches.switches import Switches
 
 #: The most turns, and the share of the objective that a turn must gain for another to follow.
-_TURNS, _WORTHWHILE = 8, 1e-6
+_TURNS, _LEAST_GAIN = 8, 1e-6
 #: The tolerance and the most steps of the relaxation.
 _RELAXED = 1e-6, 1000
 
@@ -51,7 +51,7 @@ def alternate(form: Form, run: Run, max_refits: int | None) -> None:
         if (
             last is None
             or run.expired
-            or (trials.best and before - last.value <= _WORTHWHILE * abs(last.value))
+            or (trials.best and before - last.value <= _LEAST_GAIN * abs(last.value))
         ):
             return
         point = last.responses.leader_point

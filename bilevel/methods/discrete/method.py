@@ -41,7 +41,7 @@ class DiscreteOptions:
             it falls from 2000 to 80 as the data grow, and is 400 for a follower that is no learner. Where
             each choice needs a continuous solve, it falls from 80 to 16.
         max_subsets: The most sets that are enumerated. By default: all sets of up to 14 switches on small
-            data, and otherwise a second or two's worth.
+            data, and otherwise as many as take a second or two.
     """
 
     max_refits: int | None = None

@@ -12,7 +12,7 @@ from bilevel.methods.local.steps.iterate import Iterate
 #: A start's steps in the race, and those of the given and the most informed one. With fewer of the latter,
 #: starts that only climb faster displace them, and the benchmark's rows in a ball do less harm.
 _STEPS, _FIRST_STEPS = 12, 60
-#: The default number of further starts, with cheap fits and with dear ones.
+#: The default number of further starts, with small fits and with large ones.
 _RESTARTS, _FEW_RESTARTS = 12, 1
 #: How many starts outlast the race. All but the first wait in case it finds no feasible point.
 _FINALISTS = 3
@@ -41,7 +41,7 @@ def finalists(starts: Starts, begin: Callable[[Iterate], C], restarts: int | Non
     run = starts.run
     is_immediate = restarts is not None or run.has_own_start or bool(starts.inserted)
     if restarts is None:
-        restarts = 0 if run.has_own_start else _FEW_RESTARTS if starts.model.has_dear_fits else _RESTARTS
+        restarts = 0 if run.has_own_start else _FEW_RESTARTS if starts.model.has_large_fits else _RESTARTS
     if not (is_immediate and restarts):
         yield begin(starts.first())
         if not restarts or run.expired:

@@ -24,8 +24,8 @@ def ridge_weights(X, alpha=1.0):
 def logistic_weights(X):
     def loss(theta):
         margins = LABELS * (X @ theta[:2] + theta[2])
-        forces = -LABELS / (1 + np.exp(margins))
-        slope = np.append(theta[:2] + forces @ X, forces.sum())
+        loss_gradients = -LABELS / (1 + np.exp(margins))
+        slope = np.append(theta[:2] + loss_gradients @ X, loss_gradients.sum())
         return theta[:2] @ theta[:2] / 2 + np.logaddexp(0, -margins).sum(), slope
 
     return minimize(loss, np.zeros(3), jac=True, tol=1e-10).x[:2]

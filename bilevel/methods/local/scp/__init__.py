@@ -100,7 +100,7 @@ def solve(form: Form, run: Run, options: ScpOptions) -> Proposal:
 
 def _default_tolerance(model: StepModel, run: Run) -> float:
     form = model.form
-    if model.has_dear_fits and any(follower.smoothing_schedule for follower in form.followers):
+    if model.has_large_fits and any(follower.smoothing_schedule for follower in form.followers):
         return _KINKED_TOLERANCE
     if sum(variable.size for variable in form.leaders) <= _FEW_ENTRIES:
         return _FINE_TOLERANCE

@@ -22,11 +22,12 @@ from bilevel.modelling.start import into_region
 _MEMORY = 5
 #: The tolerance and the most steps for a smoothed follower, whose optimum is only the next stage's start.
 _ROUGH_TOLERANCE, _ROUGH_STEPS = 3e-5, 40
-#: The tolerance in a race with dear fits.
+#: The tolerance in a race with large fits.
 _TRIAL_TOLERANCE = 1e-3
 #: A descent ends at a kink after this many steps that gain nothing, or after a line search as short as this.
 _IDLE_STEPS, _SHORTEST = 3, 1e-6
-#: How often the penalties are raised where it ends outside; test_an_attacker_who_knows_the_rule needs it.
+#: How often the penalties are raised where a descent ends infeasible
+#: (`test_an_attacker_who_knows_the_rule_gets_through`).
 _RAISES = 2
 #: The shares by which an attack that just misses its goal is lengthened.
 _OVERSHOOTS = (1e-4, 1e-3, 1e-2, 1e-1)
@@ -108,7 +109,7 @@ class ScpDescent:
         """Take a few steps in the first stage, outside the budget. Return the violation and the value."""
         left = self.budget.steps_left
         self._enter(0 if self.levels else None)
-        self.descend(_TRIAL_TOLERANCE if self.stepper.model.has_dear_fits else _ROUGH_TOLERANCE, steps)
+        self.descend(_TRIAL_TOLERANCE if self.stepper.model.has_large_fits else _ROUGH_TOLERANCE, steps)
         self.budget.steps_left = left
         return self.violation, self.iterate.value
 

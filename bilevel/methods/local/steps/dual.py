@@ -106,16 +106,20 @@ class StepDual:
             # With few free entries the Gram matrix is singular; a trace of the unconstrained one repairs it.
             gram = jacobian.gram({v: found[v].jacobian() for v in found}) + damping * self._free_gram
             answer = outer.solve(gram, outputs + gram @ price, self.penalties)
-            move, dearer = answer.price - price, self._conjugate(answer) - cost
-            first = move @ (outputs - origin) - dearer
+            move, extra_cost = answer.price - price, self._conjugate(answer) - cost
+            first = move @ (outputs - origin) - extra_cost
             if first <= least_gain * max(outer.objective_scale, abs(cost)) and miss <= least_miss:
                 break
-            slope = partial(self._ascent, targets=targets, turn=jacobian.pull(move), cost=dearer)
+            slope = partial(self._ascent, targets=targets, turn=jacobian.pull(move), cost=extra_cost)
             if first <= 0 or slope(1.0) >= -0.1 * first - 1e-14 * abs(cost) or slope(0.0) <= 0:
-                price, cost, damping = answer.price, cost + dearer, max(damping / 100, 1e-12)
+                price, cost, damping = answer.price, cost + extra_cost, max(damping / 100, 1e-12)
             else:
                 share = brentq(slope, 0.0, 1.0, xtol=1e-14, rtol=0.05, disp=False)
-                price, cost, damping = price + share * move, cost + share * dearer, min(damping * 10, 1e-4)
+                price, cost, damping = (
+                    price + share * move,
+                    cost + share * extra_cost,
+                    min(damping * 10, 1e-4),
+                )
         return DualSolution(
             {v: found[v].value for v in found}, outputs, answer, {v: found[v].price for v in found}
         )

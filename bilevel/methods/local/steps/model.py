@@ -32,7 +32,7 @@ _MOST_PIECES = 300
 #: The most entries of a convex constraint that is linearised. Each is a dense row of M.
 _FEW = 20
 #: Past this many rows times parameters, a fit costs more than the rest of a step.
-_DEAR_FIT = 200_000
+_LARGE_FIT = 200_000
 #: The range of the relative accuracy of an iterative fit.
 _EXACT, _ROUGH = 1e-10, 1e-3
 
@@ -87,7 +87,7 @@ class StepModel:
             if (relation := read_relation(constraint)) is None:
                 self.cones.append(constraint)
             elif not any(constraint is limit for limit in self.slab_limits):
-                is_kept = constraint.is_dcp() and not self._is_dear(constraint)
+                is_kept = constraint.is_dcp() and not self._is_costly(constraint)
                 self.requirements.append(Requirement(*relation, is_kept, form.involves_model(constraint)))
 
     def _sort_term(self, term: Term) -> None:
@@ -120,22 +120,22 @@ class StepModel:
                 self.slab_limits += [limit for limit, _ in linear]
                 return
 
-    def _is_dear(self, constraint: cp.Constraint) -> bool:
-        """Whether a convex constraint has few entries, and keeping it would make each step much dearer."""
+    def _is_costly(self, constraint: cp.Constraint) -> bool:
+        """Whether a convex constraint has few entries, and keeping it would make each step much slower."""
         if self.keep == "all" or constraint.size > _FEW:
             return False
         count = sum(output.size for output in self.follower_outputs([constraint]))
         return count > _MOST_OUTPUTS or (self.keep == "cheap" and _is_exponential(constraint))
 
     @cached_property
-    def has_dear_fits(self) -> bool:
+    def has_large_fits(self) -> bool:
         """Whether the fits are large enough to be worth saving on."""
         sizes = (max(f.training_rows, 1) * sum(v.size for v in f.variables) for f in self.form.followers)
-        return sum(sizes) > _DEAR_FIT
+        return sum(sizes) > _LARGE_FIT
 
     def fit_accuracy(self, gain: float) -> float:
         """Return how accurate a fit must be to show this relative gain. A goal needs an exact one."""
-        if self.form.goals or not (self.has_dear_fits and self.keeps_effort):
+        if self.form.goals or not (self.has_large_fits and self.keeps_effort):
             return _EXACT
         return float(np.clip(1e-2 * gain, _EXACT, _ROUGH))
 

@@ -113,27 +113,29 @@ class _GroupNorms(ProxTerm):
     """A function of the groups' norms ‖wδ‖₂. At the minimiser it acts as price/2 Σ w²δ² on each group."""
 
     def shrink(self, t: Array, a: Array, price: Array) -> Array:
-        stiffness = self.distance.weights**2 / a
-        factor = np.where(np.isfinite(price), 1 / (1 + np.minimum(price, _HUGE) * stiffness), stiffness == 0)
+        shrink_rate = self.distance.weights**2 / a
+        factor = np.where(
+            np.isfinite(price), 1 / (1 + np.minimum(price, _HUGE) * shrink_rate), shrink_rate == 0
+        )
         return np.asarray(t * factor)
 
     def _norms(self, t: Array, a: Array, room: Box, price: Array) -> Array:
         return np.maximum(self.distance.sizes(room.clip(self.shrink(t, a, price))), 1e-300)
 
-    def _common_stiffness(self, t: Array, a: Array, room: Box) -> Array | None:
+    def _common_shrink_rate(self, t: Array, a: Array, room: Box) -> Array | None:
         """Return w²/a if all entries of a group shrink by one factor, which gives the price a formula."""
-        stiffness, axis = np.array(self.distance.weights**2 / a, ndmin=t.ndim), self.distance.axis
-        is_round = stiffness.size == 1 or (axis is not None and stiffness.shape[axis] == 1)
-        return stiffness if room.is_free and is_round and stiffness.all() else None
+        shrink_rate, axis = np.array(self.distance.weights**2 / a, ndmin=t.ndim), self.distance.axis
+        is_round = shrink_rate.size == 1 or (axis is not None and shrink_rate.shape[axis] == 1)
+        return shrink_rate if room.is_free and is_round and shrink_rate.all() else None
 
     def _dual_norms(self, t: Array, a: Array) -> Array:
         weights = np.where(self.distance.weights > 0, self.distance.weights, np.inf)
         return np.asarray(np.sqrt(np.sum((a * t / weights) ** 2, axis=self.distance.axis, keepdims=True)))
 
     def _ball_price(self, t: Array, a: Array, room: Box, radius: Array) -> Array:
-        if (stiffness := self._common_stiffness(t, a, room)) is not None:
+        if (shrink_rate := self._common_shrink_rate(t, a, room)) is not None:
             with np.errstate(divide="ignore", invalid="ignore"):
-                return np.asarray(np.fmax(self.distance.sizes(t) / radius - 1, 0.0) / stiffness)
+                return np.asarray(np.fmax(self.distance.sizes(t) / radius - 1, 0.0) / shrink_rate)
         radius = np.maximum(radius, 1e-100)
         top = self._dual_norms(t, a) / radius
         return increasing_root(
@@ -177,9 +179,9 @@ class GroupSum(_GroupNorms):
         return self.distance.value(value)
 
     def price(self, t: Array, a: Array, room: Box) -> Array:
-        if (stiffness := self._common_stiffness(t, a, room)) is not None:
+        if (shrink_rate := self._common_shrink_rate(t, a, room)) is not None:
             with np.errstate(divide="ignore"):
-                return np.asarray(1 / np.maximum(self.distance.sizes(t) - stiffness, 0.0))
+                return np.asarray(1 / np.maximum(self.distance.sizes(t) - shrink_rate, 0.0))
         top = np.maximum(self.distance.sizes(t), 1e-100)
         norm = increasing_root(lambda s: s / self._norms(t, a, room, 1 / s) - 1, 1e-14 * top, top)
         return np.where(norm > 1e-14 * top, 1 / norm, np.inf)

@@ -1,4 +1,4 @@
-"""Exact zeros for sparse efforts. An interior-point solver leaves dust on every entry."""
+"""Exact zeros for sparse efforts. An interior-point solver leaves a tiny value in every entry."""
 
 from collections.abc import Iterator
 
