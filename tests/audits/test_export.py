@@ -99,3 +99,27 @@ def test_a_new_row_takes_its_clusters_name_but_nobodys_id():
     found = bl.audit(table, "y ~ t", term="t", threat="insert", cluster="village", effort=0.1)
     new = found.attacked.loc[found.rows]
     assert new.person.isna().all() and list(new.place) == [f"v{k}" for k in new.village]
+
+
+@pytest.mark.parametrize("condition", ["id < 125", "id >= 103", "id != 130"])
+def test_a_new_row_has_an_unused_id_that_passes_the_filters(tmp_path, condition):
+    table = trial(30).assign(id=range(100, 130))
+    table.loc["h29", "region"] = "east"
+    table.to_csv(tmp_path / "in.csv", index=False)
+
+    def selected(name):
+        return select_rows(select_rows(read_table(tmp_path / name, index="id"), condition), "region != east")
+
+    found = bl.audit(rows := selected("in.csv"), "y ~ t", term="t", threat="insert", effort=0.1)
+    found.save(tmp_path / "out.csv")
+    with pytest.warns(UserWarning, match="leaves out no row"):
+        again = selected("out.csv")
+    assert again.id.is_unique and list(again.id[: len(rows)]) == list(rows.id)
+    assert len(set(again.id) - set(table.id)) == found.count > 0
+    assert again.groupby("t").y.mean().diff()[1] == pytest.approx(found.after)
+
+
+def test_filters_that_leave_no_id_unused_are_refused():
+    table = trial(30).assign(id=range(30)).set_index("id", drop=False)
+    with pytest.raises(bl.InputError, match="too few unused numbers"):
+        bl.audit(select_rows(select_rows(table, "id > 2"), "id < 28"), "y ~ t", term="t", threat="insert")

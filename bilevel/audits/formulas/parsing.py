@@ -26,8 +26,13 @@ _EFFECT = re.compile(
 )
 #: A column with a larger share of distinct values is a measurement, not a fixed effect.
 _MOST_DISTINCT = 0.95
+#: So is one with more distinct values than this that are no whole numbers.
+_MOST_FRACTIONS = 20
 _SHAPES = "'y ~ x', 'y ~ x | fixed effects', 'y ~ x | d ~ z' or 'y ~ x | fixed effects | d ~ z'"
-_INSTRUMENTS = "For d instrumented by z, write 'y ~ x | d ~ z', or 'y ~ x | fixed effects | d ~ z'."
+_INSTRUMENTS = (
+    "For d instrumented by z, write 'y ~ x | d ~ z', or 'y ~ x | fixed effects | d ~ z'; x is 1 if there are "
+    "no controls."
+)
 
 
 class EffectTerm(NamedTuple):
@@ -65,6 +70,8 @@ class RegressionFormula:
             self._read_terms()
         except (FormulaicError, SyntaxError, RecursionError) as error:
             raise self.unreadable(error) from error
+        if not is_fixest:  # A fitted result leaves no doubt about what was meant.
+            self._refuse_continuous_effects()
 
     @property
     def second_stage(self) -> str:
@@ -171,6 +178,16 @@ class RegressionFormula:
         for part in filter(None, (self.right, self.instruments)):
             _refuse_misread_operators(part, table, self.categories)
         self._choose_engine()
+
+    def _refuse_continuous_effects(self) -> None:
+        for name in (effect.columns[0] for effect in self.effects if len(effect.columns) == 1):
+            column, category = self._table[name], f"C({quoted(name)})"
+            fractions = column[column % 1 > 0].nunique() if column.dtype.kind == "f" else 0
+            if fractions > _MOST_FRACTIONS and category not in self.text:
+                raise ModelError(
+                    f"{name!r} follows |, so it is a fixed effect, but it looks continuous. "
+                    f"If it is a category, write {category}. {_INSTRUMENTS}"
+                )
 
     def _uses(self, part: str) -> list[tuple[str, str]]:
         """Check the code in one part. Return each column that it reads, with its role."""

@@ -20,7 +20,7 @@ from bilevel.audits.formulas.libraries.base import Counts, Library, critical_val
 from bilevel.audits.formulas.likelihood import Likelihood, maximise
 from bilevel.audits.formulas.sample import Sample
 from bilevel.audits.formulas.specification import Specification
-from bilevel.audits.formulas.variance import Scores, Variance
+from bilevel.audits.formulas.variance import ScoreVectors, Variance
 from bilevel.audits.model import PoolFit, WeightSlopes
 from bilevel.errors import NoResponseError
 from bilevel.followers.learners.influence import Influence, RowChanges
@@ -145,7 +145,9 @@ class RegressionFit(PoolFit):
     def _variance(self) -> Variance:
         convention = self.model.library.convention
         leverages = self._leverages if convention.leverage_power else np.zeros(1)
-        scores = Scores(self.weights, self._along, self.residuals, self.curvatures, self.errors, leverages)
+        scores = ScoreVectors(
+            self.weights, self._along, self.residuals, self.curvatures, self.errors, leverages
+        )
         return Variance(convention, self.counts, self.model.sample.clusters, scores)
 
     def spread(self) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from bilevel.errors import NoResponseError
 _LEAST_PIVOT = 1e-10
 
 
-class Scores(NamedTuple):
+class ScoreVectors(NamedTuple):
     """Each row's w, a, r, d, e and h."""
 
     weights: Array
@@ -40,7 +40,7 @@ class Variance:
     """
 
     def __init__(
-        self, convention: ErrorConvention, counts: Counts, clusters: list[Array], rows: Scores
+        self, convention: ErrorConvention, counts: Counts, clusters: list[Array], rows: ScoreVectors
     ) -> None:
         self._factors, self._clusters = convention.factors(counts), clusters
         if not np.isfinite(self._factors).all():

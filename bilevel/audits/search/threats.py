@@ -10,7 +10,7 @@ import pandas as pd
 from bilevel.arrays import Array
 from bilevel.audits.model import AuditedModel, CountBound
 from bilevel.audits.question import require_choice
-from bilevel.audits.search.dependence import find_dependences
+from bilevel.audits.search.dependence import find_dependences, find_shares
 from bilevel.audits.search.edits import cell_values, rewrite
 from bilevel.audits.search.moves import CandidateMoves
 from bilevel.audits.search.problems import AuditSearch, ChosenMoves
@@ -18,7 +18,7 @@ from bilevel.audits.search.rewriting import Rewriting
 from bilevel.audits.tables.categories import refuse_merged_ids
 from bilevel.audits.tables.columns import as_list, has_long_ids, require_columns, row_values
 from bilevel.audits.tables.origin import CONDITIONS
-from bilevel.audits.tables.selection import require_selected, selecting_columns
+from bilevel.audits.tables.selection import require_selected, selecting_columns, unused_ids
 from bilevel.errors import DataError, InputError
 
 THREATS = ("drop", "flip", "edit", "insert")
@@ -86,6 +86,14 @@ class AuditThreat:
         protected = set(fixed)
         for dependence in reversed(dependences):
             fixed.update(dependence.sources if dependence.column in fixed else ())
+        independent = [name for name in features if name not in {d.column for d in dependences}]
+        for group in find_shares(model.table, independent) if set(features) - fixed else ():
+            if fixed.isdisjoint(group):
+                raise InputError(
+                    f"{', '.join(map(repr, group))} exclude each other or have a fixed total, which a "
+                    "written row would break. Protect them, or make indicators one category, as in C(g)."
+                )
+            fixed.update(group)
         for dependence in dependences:
             fixed.update([dependence.column] if fixed.issuperset(dependence.sources) else ())
             tied = [dependence.column, *(() if dependence.values is None else dependence.sources)]
@@ -131,7 +139,7 @@ class AuditThreat:
             return search.among(CandidateMoves.dropping(self.model, self.units), self.units)
         values, bound = cell_values(self.model, self.free, self.ranges), CountBound()
         require_selected(self.model.source, {name: values[name] for name in self.ranges})
-        # A product of two cells can leave its own column's range, which the bound relies on.
+        # A sum or a product of cells can leave its own column's range, which the bound relies on.
         if all(dependence.values is not None for dependence in self.dependences):
             most, replace = min(search.budget, _DEEPEST), self.name != "insert"
             bound = self.model.fewest_written(search.goal, self.ranges, most, replace=replace)
@@ -198,14 +206,15 @@ class AuditThreat:
     def _with_inserted(self, new: pd.DataFrame) -> pd.DataFrame:
         """Outside the model, a new row has only what selects or weights it, and what all rows share."""
         source, labels = self.model.source, _new_labels(self.model.source, len(new))
-        templates, copied = (
-            self.model.used[new.index],
-            [*selecting_columns(source), *self._behind_bookkeeping()],
-        )
+        templates, selecting = self.model.used[new.index], selecting_columns(source)
+        copied = [*selecting, *self._behind_bookkeeping()]
         columns = []
         for name, column in source.items():
+            is_selected_id = name in selecting and name in source.index.names and column.dtype.kind in "iuf"
             if name in new.columns:
                 added = new[name].astype(column.dtype)
+            elif is_selected_id and (added := unused_ids(source, name, len(new))) is not None:
+                column = column.astype(object) if has_long_ids(column) else column
             elif name in copied or column.nunique(dropna=False) == 1:
                 added = column.iloc[templates]
             elif name in source.index.names:

@@ -34,8 +34,11 @@ def refuse_merged_ids(column: pd.Series) -> None:
 def checked_levels(table: pd.DataFrame, names: Iterable[Any], similar: str) -> pd.DataFrame:
     """Raise if a level of these columns is in doubt. With "merge", return the commonest spellings."""
     names, source = list(dict.fromkeys(names)), SourceFile.of(table)
-    for name, cells in source.typed(table, names).items():
-        if word := next((cell.strip() for cell in pd.unique(cells) if cell.strip() in source.doubtful), None):
+    is_binary = source.cells.empty and source.doubtful
+    texts = {name: table[name].dropna() for name in names} if is_binary else source.typed(table, names)
+    for name, cells in texts.items():
+        levels = (str(cell).strip() for cell in pd.unique(cells))
+        if word := next((level for level in levels if level in source.doubtful), None):
             raise DataError(
                 f"{word!r} in the category {name!r} may be a level or a missing value. If it is a level, "
                 "pass "

@@ -24,11 +24,13 @@ class SourceFile(str):
 
     Attributes:
         cells, values: The text of each cell, and the table that was read from it; empty for a binary file.
+        labels: The labels of all its rows, selected or not.
         doubtful: The words that may mean "missing" or be a category, since no option has settled it.
         unnamed: The columns whose heading was blank, by the names that pandas gave them.
     """
 
     cells = values = pd.DataFrame()
+    labels = pd.Index([])
     sep, decimal, encoding = ",", ".", "utf-8"
     doubtful: tuple[str, ...] = ()
     unnamed: tuple[str, ...] = ()

@@ -82,7 +82,6 @@ def read_table(
         )
         reader = CellReader(source.decimal, thousands, missing, default_na)
         table = pd.DataFrame({name: reader.read(source.cells[name]) for name in source.cells})
-        source.doubtful = tuple(word for word in MISSING_WORDS if default_na and word not in missing)
         if skip_footer is None:
             refuse_total_row(table)
     for code in pd.to_numeric(pd.Series(missing), errors="coerce").dropna().tolist():
@@ -92,6 +91,8 @@ def read_table(
     if index is not None:
         require_columns(table, [index], "--index")
         table = table.set_index(index, drop=False)
+    source.labels = table.index
+    source.doubtful = tuple(word for word in MISSING_WORDS if default_na and word not in missing)
     if not source.cells.empty:
         source.values = table.copy()
     table.attrs = {FILE: source}
@@ -100,7 +101,8 @@ def read_table(
 
 def _without_words(column: pd.Series, words: list[str]) -> pd.Series:
     """Make gaps of these words. If only they had labels in Stata, the column is one of numbers again."""
-    if not (is_word := column.isin(words)).any():
+    is_word = column.astype(object).map(lambda cell: isinstance(cell, str) and cell.strip() in words)
+    if not is_word.any():
         return column
     if is_text(column):
         return column.mask(is_word)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bilevel.audits.tables.categories import fold
 from bilevel.audits.tables.columns import is_text, near_matches, refuse_numbers_as_text, require_columns
-from bilevel.audits.tables.origin import CONDITIONS
+from bilevel.audits.tables.origin import CONDITIONS, SourceFile
 from bilevel.errors import DataError, InputError
 
 _COMPARISONS = {
@@ -40,9 +40,14 @@ def select_rows(table: pd.DataFrame, condition: str) -> pd.DataFrame:
         chosen = compare(*_in_order(column, value))
     else:
         levels = column.dropna().astype(str).unique()
+        alike = [level for level in levels if level != value and fold(level) == fold(value)]
         if value not in levels:
-            raise DataError(f"{name!r} is never {value!r}. {near_matches(value, levels)}")
-        if alike := [level for level in levels if level != value and fold(level) == fold(value)]:
+            absent = f"{name!r} is never {value!r}. {near_matches(value, levels)}"
+            if alike or compare is operator.eq:
+                raise DataError(absent)
+            # An export has already lost these rows, and must pass the same condition.
+            warnings.warn(f"{condition.strip()} leaves out no row: {absent}", stacklevel=2)
+        elif alike:
             warnings.warn(
                 f"{name!r} also holds {alike[0]!r}, which does not count as {value!r}.", stacklevel=2
             )
@@ -83,6 +88,27 @@ def selecting_columns(table: pd.DataFrame) -> list[str]:
         for name, sign, _ in map(_parts, table.attrs.get(CONDITIONS, ()))
         if name in table.columns and not (sign == "!=" and name in table.index.names and is_text(table[name]))
     ]
+
+
+def unused_ids(table: pd.DataFrame, name: str, count: int) -> pd.Series | None:
+    """Return numbers for new rows that meet the conditions on this column, and that no row of the file has.
+
+    If there are too few, return None where rows share their numbers anyway, as they do a year.
+    """
+    conditions = [parts[1:] for parts in map(_parts, table.attrs[CONDITIONS]) if parts[0] == name]
+    in_file = SourceFile.of(table).labels
+    taken = {*table[name].dropna().tolist(), *(in_file.dropna().tolist() if in_file.name == name else ())}
+    steps, low, high = range(1, count + len(conditions) + 1), int(min(taken)), int(max(taken))
+    gaps = sorted({int(number) + 1 for number in taken if number < high} - taken)
+    ids = pd.Series([*(high + k for k in steps), *(low - k for k in steps), *gaps])
+    for sign, value in conditions:
+        ids = ids[_COMPARISONS[sign](ids, pd.to_numeric(value))]
+    if len(ids) < count and table[name].is_unique:
+        raise InputError(
+            f"The conditions on {name!r} leave too few unused numbers to label {count} new rows. "
+            "Select by another column, or label the rows by one."
+        )
+    return ids.iloc[:count] if len(ids) >= count else None
 
 
 def require_selected(table: pd.DataFrame, values: dict[Any, Any]) -> None:

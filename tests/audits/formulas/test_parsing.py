@@ -104,3 +104,13 @@ def test_the_context_supplies_functions_and_constants():
     table, context = panel(), {"capped": lambda column, top: column.clip(upper=top), "TOP": 0.5}
     found = bl.audit(table, "y ~ x + capped(z, TOP)", term="x", context=context, time_limit=0)
     assert found.before == pytest.approx(smf.ols("y ~ x + np.minimum(z, 0.5)", table).fit().params["x"])
+
+
+def test_a_continuous_instrument_is_not_taken_for_a_fixed_effect():
+    table = panel().round({"z": 1})
+    with pytest.raises(bl.ModelError, match=r"looks continuous.*C\(z\).*d ~ z"):
+        formula_model(table, "y ~ d | z", "d")
+    ratio = table.y.cov(table.z) / table.d.cov(table.z)
+    assert formula_model(table, "y ~ 1 | d ~ z", "d").before == pytest.approx(ratio)
+    within = smf.ols("y ~ d + C(z)", table).fit().params["d"]
+    assert formula_model(table, "y ~ d | C(z)", "d").before == pytest.approx(within)

@@ -1,10 +1,11 @@
 """Columns that are functions of others stay so under edits."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bilevel as bl
-from bilevel.audits.search.dependence import find_dependences
+from bilevel.audits.search.dependence import find_dependences, find_shares
 from tests.audits.samples import trial
 
 
@@ -57,3 +58,40 @@ def test_a_function_of_the_weights_stays_as_it_is():
     found = bl.audit(table, "y ~ t + logw", term="logw", weights="w", threat="edit", effort=0.1)
     assert found.count and found.attacked.logw.equals(table.logw)
     assert "logw" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "error"),
+    [
+        (lambda t: t.age + t.w + 6, 1e-3),
+        (lambda t: (t.age - 40.3) * (t.w - 1.2), 1e-3),
+        (lambda t: (t.t - 0.4) * (t.age - 40.3), 1e-3),
+        (lambda t: (t.age * t.w).round(1), 0.15),
+    ],
+)
+def test_sums_and_centred_or_rounded_products_follow(make, error):
+    table = trial(60).assign(made=make)
+    formula = "y ~ t + age + w + np.arcsinh(made)"
+    found = bl.audit(table, formula, term="t", threat="insert", effort=0.1)
+    rows = found.attacked.loc[found.rows]
+    assert found.count and "made follows" in found.notes[0]
+    assert list(rows.made) == pytest.approx(list(make(rows)), abs=error)
+
+
+def test_indicators_that_exclude_each_other_are_refused_or_protected():
+    table = trial(120).assign(north=lambda t: t.region == "north", south=lambda t: 1 * (t.region == "south"))
+    options = {"formula": "y ~ t + north + south", "term": "t", "threat": "edit", "effort": 0.1}
+    with pytest.raises(bl.InputError, match="'north', 'south' exclude each other"):
+        bl.audit(table, **options)
+    found = bl.audit(table, protect="north", **options)
+    assert found.count and found.attacked[["north", "south"]].equals(table[["north", "south"]])
+
+
+def test_shares_and_rare_levels_are_found_and_chance_is_not():
+    rng = np.random.default_rng(0)
+    shares = pd.DataFrame(rng.dirichlet([1, 1, 1], 200))
+    levels = pd.get_dummies(rng.integers(0, 20, 200), drop_first=True)
+    for table in (shares, levels):
+        assert list(find_shares(table, list(table))) == [list(table)]
+    chance = pd.DataFrame(np.c_[rng.random((200, 20)) < 0.05, rng.integers(0, 5, (200, 10))])
+    assert not list(find_shares(chance, list(chance))) and not find_dependences(chance, list(chance))

@@ -198,3 +198,15 @@ def test_rows_are_selected_in_the_order_that_a_column_means():
     for condition in ("typed <= 1/10/2020", "day <= 1/10/2020", "typed > 2020-01-09"):
         with pytest.raises(bl.DataError, match="dates such as"):
             select_rows(table, condition)
+
+
+@pytest.mark.parametrize("kind", [str, "category"])
+@pytest.mark.parametrize("name", ["a.dta", "a.parquet"])
+def test_a_word_for_a_gap_in_a_stored_category_stops_the_audit(tmp_path, name, kind):
+    table = pd.DataFrame({"g": ["a", "b", "NA"] * 3, "y": [1.0, 4, 9, 2, 5, 7, 3, 9, 8]}).astype({"g": kind})
+    {"a.dta": table.to_stata, "a.parquet": table.to_parquet}[name](path := tmp_path / name)
+    options = {"formula": "y ~ 0 + g", "term": "g[a]", "time_limit": 0}
+    with pytest.raises(bl.DataError, match="'NA' in the category 'g'"):
+        bl.audit(read_table(path), **options)
+    assert bl.audit(read_table(path, na="NA"), **options).left_out == [2, 5, 8]
+    assert bl.audit(read_table(path, default_na=False), **options).left_out == []
