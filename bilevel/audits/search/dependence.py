@@ -32,7 +32,7 @@ class Dependence(NamedTuple):
     column: Any
     sources: tuple[Any, ...]
     values: pd.Series | None = None
-    formula: Callable[[Array], Array] = partial(np.prod, axis=1)
+    formula: Callable[[Array], Any] = partial(np.prod, axis=1)
     error: float = 0.0
 
     def restore(self, rows: pd.DataFrame) -> pd.Series:
