@@ -20,6 +20,8 @@ _RESCALINGS = 2
 _SIGNIFICANT = 1e-5
 #: A value and a bound within this share of the resolution are 0 to rounding: no other units would help.
 _ZERO = 1e-6
+#: Without a proof, a program is solved again only if its terms come to less than so many resolutions.
+_FEW_DIGITS = 1e3
 
 
 def solve_cone_program(
@@ -46,7 +48,7 @@ def solve_cone_program(
     deadline = time.perf_counter() + (np.inf if seconds is None else seconds)
     settings = _Settings(solver, deadline, accuracy, iterations)
     best, bound = None, -np.inf
-    for found in _attempts(program, settings, warm, prove):
+    for solves, found in enumerate(_attempts(program, settings, warm, prove), start=1):
         if found.status in (Verdict.INFEASIBLE, Verdict.UNBOUNDED):
             return found
         bound = max(bound, found.bound)
@@ -56,12 +58,20 @@ def solve_cone_program(
             elif abs(found.value - bound) <= abs(best.value - bound):
                 best = replace(found, resolution=best.resolution)
             is_zero = max(abs(best.value), abs(bound)) <= _ZERO * best.resolution
-            if not prove or is_zero or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
+            if is_zero or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
+                break
+            if not prove and (solves > _RESCALINGS or not _is_too_coarse(program, found)):
                 break
     if best is None:
         return Outcome(found.status, reason=found.reason)
     reason = f"{solver}'s dual point failed its check" if prove and bound == -np.inf else best.reason
     return replace(best, bound=bound, reason=reason)
+
+
+def _is_too_coarse(program: ConeProgram, found: Outcome) -> bool:
+    """Whether the objective's terms at the solution are so small that the solver saw few of their digits."""
+    x = np.asarray(found.x)
+    return bool(0 < np.abs(program.q) @ np.abs(x) + x @ (program.P @ x) < _FEW_DIGITS * found.resolution)
 
 
 def checked_bound(program: ConeProgram, x: Array, z: Array) -> float:

@@ -28,6 +28,8 @@ _SLACK_WEIGHT = 1e-4
 _SOLUTION_WEIGHT = 1e2
 #: A violation under this share of the largest may be rounding error, and counts as none.
 _MINOR = 1e-2
+#: No square may cost more than this many times the objective's typical coefficient.
+_MOST_CURVATURE = 1e2
 
 
 def fit_exponents(design: sp.csr_array, magnitudes: Array, weights: Array | float = 1.0) -> Array:
@@ -123,6 +125,12 @@ def scaling_for(program: ConeProgram, near: Array | None = None, *, by_violation
         table[: np.count_nonzero(b), 4] = np.where(is_weighty, 1.0, _SLACK_WEIGHT)[b != 0]
         factors = np.exp2(ties @ fit_exponents(design, np.abs(table[:, 3]), table[:, 4]))
         rows, columns, widest = factors[:m], factors[m:objective], np.zeros(m)
+        if near is None:
+            # Entries that are rounding error would make a variable huge, although its square keeps it small.
+            with np.errstate(divide="ignore"):
+                columns = np.minimum(
+                    columns, np.sqrt(_MOST_CURVATURE / factors[objective] / np.abs(curvature))
+                )
         np.maximum.at(widest, entries.row, np.abs(rows[entries.row] * entries.data * columns[entries.col]))
         constants, widest = cones.largest(np.abs(rows * b)), cones.largest(widest)
         distance = np.divide(constants, widest, np.zeros(m), where=is_telling & ~is_structural & (widest > 0))

@@ -178,3 +178,13 @@ def test_a_parabola_that_falls_without_end_has_no_bound():
     program = ConeProgram(None, np.array([-1, 0, 1e3]), A, np.array([0, 1, -1, 0]), Cones(0, 1, (3,)))
     z = np.array([1e3, np.hypot(1e5, 0.5), -1e5, -0.5])
     assert evidence.dual_bound(program, np.ones(3), z) == -np.inf
+
+
+def test_a_column_of_rounding_error_does_not_hide_the_objective():
+    rng = np.random.default_rng(0)
+    root, target = rng.normal(size=(6, 6)) * [1e-9, 1e-9, 1, 1, 1, 1], rng.normal(size=6)
+    u, z = cp.Variable(6), cp.Variable(6)
+    link = z - target - root @ u == 0
+    assert solvers.solve(cp.Problem(cp.Minimize(cp.sum_squares(u) + cp.sum_squares(z)), [link])).is_solved
+    expected = np.linalg.solve(np.eye(6) + root @ root.T, target)
+    assert [*z.value, *link.dual_value] == pytest.approx([*expected, *(-2 * expected)], abs=1e-7)
