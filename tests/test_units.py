@@ -164,3 +164,11 @@ def test_a_risk_is_not_taken_for_zero_beside_a_followers_offset(offset):
     problem = bl.Problem(cp.Minimize(cp.abs(y - offset - 1)), [follower, x <= offset + 1])
     for miss, status in ((0.05, "feasible"), (0.0, "optimal")):
         assert problem.solve("scp", start={x: offset + 1 - miss}, time_limit=0).status == status
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0])
+def test_a_limit_that_shares_a_constraint_with_a_goal_is_judged_as_a_limit(unit):
+    x, y = cp.Variable(), cp.Variable()
+    follower = bl.Argmin(cp.Minimize((y - x - unit) ** 2), variables=y)
+    problem = bl.Problem(cp.Minimize(x), [follower, cp.hstack([-x, y]) <= [0, 2 * unit]])
+    assert problem.evaluate({x: -1e-9 * unit}).feasible and not problem.evaluate({x: -1e-2 * unit}).feasible

@@ -49,12 +49,14 @@ def evaluate(
             open_to_choice.append(follower)
     point.update(optimistic_choice(form, point, {f: fresh[f] for f in open_to_choice}, tolerance))
 
-    own = _limit_violations(form, point, scales, {})
-    if any(0 < size <= tolerance for size in own.values()):
-        own = _limit_violations(form, point, scales, _leader_units(form, fresh))
-    goals: dict[str, float] = {}
-    for constraint in form.goals:
-        goals[_numbered(_describe(constraint, "a goal"), goals)] = violation(constraint, point, scales)
+    own, goals = _limit_violations(form, point, scales, {}), _goal_violations(form, point, scales, {})
+    on_leaders = [*own.values(), *(goals.values() if any(map(form.involves_leader, form.goals)) else ())]
+    if any(0 < size <= tolerance for size in on_leaders):
+        units = _leader_units(form, fresh)
+        own, goals = (
+            _limit_violations(form, point, scales, units),
+            _goal_violations(form, point, scales, units),
+        )
     violations = own | goals
     reasons += [
         f"It violates {name} by {size:.2g}, relatively."
@@ -89,6 +91,13 @@ def _limit_violations(form: Form, point: Point, scales: Point, units: Point) -> 
         found[_numbered(f"the budget on the {distance}", found)] = float(np.max(excess, initial=0.0))
     for limit in (*form.region.others, *form.statements):
         found[_numbered(_describe(limit, "a constraint"), found)] = violation(limit, point, scales, units)
+    return found
+
+
+def _goal_violations(form: Form, point: Point, scales: Point, units: Point) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for goal in form.goals:
+        found[_numbered(_describe(goal, "a goal"), found)] = violation(goal, point, scales, units)
     return found
 
 

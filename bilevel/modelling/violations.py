@@ -89,8 +89,11 @@ def violation(
         return float(np.max(excess) / max(np.max(np.abs(value_at(side, {}))) for side in constraint.args))
     size = natural_size(expression, point, at_least_units, otherwise=0.0)
     terms = natural_size(expression, point, {**scales, **values}, otherwise=0.0) if leaders else size
-    if len(leaders) == len(constraint.variables()):
-        terms = terms + _constants(expression)
+    if leaders:
+        # One constraint may hold limits beside goals, as A @ hstack([x, y]) <= b does.
+        in_followers = substitute(expression, {v: point[v] for v in leaders})
+        is_goal = natural_size(in_followers, point, scales, otherwise=0.0) > 0
+        terms = np.where(is_goal, terms, terms + _constants(expression))
     size = np.where(terms > 0, np.minimum(size, terms), size)
     # An excess that no small move changes is a whole violation.
     return float(np.max(np.divide(excess, size, out=np.asarray(1.0 * (excess > 0)), where=size > 0)))
