@@ -21,6 +21,7 @@ _SIGNIFICANT = 1e-5
 #: A value and a bound within this share of the resolution are 0 to rounding: no other units would help.
 _ZERO = 1e-6
 #: Without a proof, a program is solved again only if its terms come to less than so many resolutions.
+#: "scp" misses Bard's (1998) example 8.1.3 in the textbook study without that.
 _FEW_DIGITS = 1e3
 
 
@@ -60,7 +61,9 @@ def solve_cone_program(
             is_zero = max(abs(best.value), abs(bound)) <= _ZERO * best.resolution
             if is_zero or abs(best.value - bound) <= CLOSED_GAP * abs(best.value):
                 break
-            if not prove and (solves > _RESCALINGS or not _is_too_coarse(program, found)):
+            if not prove and (
+                solves > _RESCALINGS or accuracy > ACCURACY or not _is_too_coarse(program, found)
+            ):
                 break
     if best is None:
         return Outcome(found.status, reason=found.reason)
